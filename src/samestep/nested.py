@@ -1,0 +1,48 @@
+"""Walks the containers that batches and model outputs come in, keeping their types."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+
+def children(value: Any) -> list[Any] | None:
+    """What a container holds, or `None` for anything else."""
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if isinstance(value, list | tuple):
+        return list(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return None
+
+
+def rebuild(container: Any, items: list[Any]) -> Any:
+    """A container like this one, with `items` in the place of its `children`."""
+    if type(container) in (list, tuple):
+        return type(container)(items)
+    if type(container) is dict:
+        return dict(zip(container, items, strict=True))
+    if isinstance(container, tuple):
+        return type(container)(*items) if hasattr(container, "_fields") else type(container)(items)
+    if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
+        return type(container)(dict(zip(container, items, strict=True)))  # type: ignore[call-arg]
+    # A copy keeps what the constructor's arguments cannot be guessed for, such as a defaultdict's factory.
+    result = copy.copy(container)
+    if isinstance(container, list):
+        result[:] = items
+    elif isinstance(container, Mapping):
+        for key, item in zip(container, items, strict=True):
+            result[key] = item
+    else:
+        for field, item in zip(dataclasses.fields(container), items, strict=True):
+            object.__setattr__(result, field.name, item)
+    return result
+
+
+def map_leaves(fn: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool]) -> Any:
+    """`value` with `fn` applied to each part that `is_leaf` accepts. Other parts that hold nothing are kept."""
+    if is_leaf(value):
+        return fn(value)
+    items = children(value)
+    return value if items is None else rebuild(value, [map_leaves(fn, item, is_leaf) for item in items])

@@ -1,0 +1,141 @@
+"""This process's place among the workers, and the collectives that the rest of the library uses."""
+
+import os
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+from typing import Any, ClassVar, Self, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from samestep.workers.devices import choose_devices
+from samestep.workers.rendezvous import start_process_group
+
+T = TypeVar("T")
+
+
+def wait(work: Any) -> None:
+    """Waits for a collective. A failure here is nearly always the echo of another worker's, and says so."""
+    try:
+        work.wait()
+    except RuntimeError as error:
+        raise RuntimeError(
+            "this worker lost the others: one of them failed (its error is the cause), was killed, or did not make "
+            f"the same engine calls before the timeout. The back end said: {error}"
+        ) from None
+
+
+@dataclass(eq=False)
+class Workers:
+    """The workers of one run, seen from one of them. Alone, every collective returns at once."""
+
+    rank: int
+    local_rank: int
+    world_size: int
+    devices: list[torch.device]
+    timeout: timedelta | None = None
+    world: dist.ProcessGroup | None = None
+
+    _joined: ClassVar[Any] = None
+
+    @classmethod
+    def join(
+        cls, device: torch.device | str | int | None = None, backend: str | None = None, timeout: float | None = None
+    ) -> Self:
+        """Takes the process group that exists (Ray's), starts the launcher's (torchrun's), or runs alone."""
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"timeout={timeout!r} must be a positive number of seconds")
+        if backend is not None and ":" not in backend and not dist.is_backend_available(backend):
+            raise ValueError(
+                f"backend={backend!r} is not available in this build of torch: leave it out, or use 'gloo'"
+            )
+        limit = None if timeout is None else timedelta(seconds=timeout)
+        devices = choose_devices(device)
+        if devices[0].type not in ("cpu", "mps"):
+            torch.accelerator.set_device_index(devices[0].index)
+        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            start_process_group(backend or _default_backend(devices[0]), limit)
+        if not dist.is_initialized():
+            return cls(0, 0, 1, devices)
+        # Process groups hold threads and sockets for good, so a second engine shares those of the first.
+        last = cls._joined
+        if last is None or (last.world, last.devices, last.timeout) != (dist.group.WORLD, devices, limit):
+            local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank()))
+            cls._joined = cls(dist.get_rank(), local_rank, dist.get_world_size(), devices, limit, dist.group.WORLD)
+            if cls._joined.world_size > 1:
+                _ = cls._joined.host_group, cls._joined.gradient_group  # Made now, while all workers are here.
+        return cls._joined
+
+    @property
+    def device(self) -> torch.device:
+        return self.devices[0]
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @cached_property
+    def host_group(self) -> dist.ProcessGroup:
+        """For what the host knows: using it never waits for a GPU."""
+        return self.new_host_group()
+
+    @cached_property
+    def gradient_group(self) -> dist.ProcessGroup:
+        """For reductions that start inside a backward pass, which the user's own collectives must not interleave."""
+        return cast(dist.ProcessGroup, dist.new_group(timeout=self.timeout))
+
+    def new_host_group(self) -> dist.ProcessGroup:
+        """A fresh gloo group of all workers. All must call this together."""
+        return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=self.timeout))
+
+    def all_gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
+        """Every worker's numbers, by rank. All must give equally many."""
+        if self.world_size == 1:
+            return [list(numbers)]
+        return self._all_gather(torch.tensor(numbers, dtype=torch.float64)).tolist()
+
+    def all_gather_object(self, value: T) -> list[T]:
+        """Every worker's value, by rank."""
+        if self.world_size == 1:
+            return [value]
+        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        sizes = [int(size) for (size,) in self.all_gather_numbers([len(own)])]
+        rows = self._all_gather(torch.nn.functional.pad(own, (0, max(sizes) - len(own))))
+        return [pickle.loads(row[:size].numpy().data) for row, size in zip(rows, sizes, strict=True)]
+
+    def broadcast_object(self, value: T, source: int = 0) -> T:
+        """One worker's value, by default the main one's."""
+        if self.world_size == 1:
+            return value
+        box = [value]
+        dist.broadcast_object_list(box, src=source, group=self.host_group)
+        return box[0]
+
+    def barrier(self) -> None:
+        self.all_gather_numbers([0])
+
+    @contextmanager
+    def main_first(self) -> Iterator[None]:
+        """The other workers run the block once the main one has finished it."""
+        if not self.is_main:
+            self.barrier()
+        yield
+        if self.is_main:
+            self.barrier()
+
+    def _all_gather(self, own: torch.Tensor) -> torch.Tensor:
+        rows = own.new_empty(self.world_size, len(own))
+        wait(dist.all_gather(list(rows), own, group=self.host_group, async_op=True))
+        return rows
+
+
+def _default_backend(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "gloo"
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.accelerator.device_count():
+        return "gloo"  # NCCL refuses two workers on one GPU.
+    return dist.get_default_backend_for_device(device)

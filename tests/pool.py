@@ -1,0 +1,86 @@
+"""Real worker processes that stay up between tests, because starting one costs seconds."""
+
+import multiprocessing
+import os
+import pickle
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+MOST_WORKERS = 4
+
+
+def serve(rank, connection):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo", LOCAL_RANK=str(rank))
+    torch.set_num_threads(1)
+    joined = None
+    while True:
+        try:
+            group, world_size, fn, args, kwargs = pickle.loads(connection.recv_bytes())
+        except EOFError:
+            return
+        try:
+            if group != joined:
+                if dist.is_initialized():
+                    dist.destroy_process_group()
+                if world_size > 1:
+                    dist.init_process_group("gloo", init_method=f"file://{group}", rank=rank, world_size=world_size)
+                joined = group
+            if torch.are_deterministic_algorithms_enabled():
+                torch.use_deterministic_algorithms(False)
+            connection.send_bytes(pickle.dumps((True, fn(*args, **kwargs))))
+        except BaseException:
+            connection.send_bytes(pickle.dumps((False, traceback.format_exc())))
+
+
+class Pool:
+    """`pool(n, fn, *args)` runs `fn` on n one-thread workers in a process group, and returns their results."""
+
+    def __init__(self, scratch):
+        self.scratch = scratch
+        self.workers = []
+        self.groups = 0
+        self.world_size = None
+
+    def __call__(self, world_size, fn, *args, **kwargs):
+        assert world_size <= MOST_WORKERS
+        context = multiprocessing.get_context("spawn")
+        for rank in range(len(self.workers), world_size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=serve, args=(rank, theirs))
+            process.start()
+            theirs.close()
+            self.workers.append((process, ours))
+        if world_size != self.world_size:
+            self.world_size, self.groups = world_size, self.groups + 1
+        job = pickle.dumps((self.scratch / f"group-{self.groups}", world_size, fn, args, kwargs))
+        connections = [connection for _, connection in self.workers[:world_size]]
+        try:
+            for connection in connections:
+                connection.send_bytes(job)
+            return self.collect(connections)
+        except BaseException:
+            self.close()
+            raise
+
+    def collect(self, connections):
+        results = {}
+        deadline = time.monotonic() + 240
+        while len(results) < len(connections):
+            ready = wait([each for each in connections if each not in results], deadline - time.monotonic())
+            assert ready, "the workers hang"
+            for connection in ready:
+                succeeded, results[connection] = pickle.loads(connection.recv_bytes())
+                if not succeeded:
+                    raise AssertionError(f"worker {connections.index(connection)} failed:\n{results[connection]}")
+        return [results[connection] for connection in connections]
+
+    def close(self):
+        for process, connection in self.workers:
+            process.kill()
+            process.join()
+            connection.close()
+        self.workers, self.world_size = [], None

@@ -1,0 +1,58 @@
+import os
+import signal
+import socket
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import samestep
+
+
+def sum_over_workers(tensor):
+    tensor += dist.get_rank()
+    dist.all_reduce(tensor)
+    return dist.get_rank(), tensor
+
+
+def fail_on_the_second_worker():
+    if dist.get_rank() == 1:
+        raise KeyError("planted")
+    dist.barrier()
+
+
+def die_on_the_second_worker():
+    if dist.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(60)
+
+
+def test_results_come_in_rank_order_and_arguments_are_copies():
+    handler = signal.getsignal(signal.SIGINT)
+    argument = torch.ones(2)
+    results = samestep.launch(sum_over_workers, argument, workers=2)
+    assert [(rank, tensor.tolist()) for rank, tensor in results] == [(0, [3, 3]), (1, [3, 3])]
+    assert argument.tolist() == [1, 1]
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_the_first_exception_reaches_the_caller_with_its_traceback():
+    with pytest.raises(KeyError, match="planted") as raised:
+        samestep.launch(fail_on_the_second_worker, workers=2)
+    assert "on worker 1" in str(raised.value.__cause__)
+    assert "in fail_on_the_second_worker" in str(raised.value.__cause__)
+
+
+def test_a_killed_worker_is_named():
+    with pytest.raises(RuntimeError, match="worker 1 was killed by SIGKILL"):
+        samestep.launch(die_on_the_second_worker, workers=2)
+
+
+def test_bad_arguments_are_refused_before_anything_starts():
+    with pytest.raises(ValueError, match="at least 1"):
+        samestep.launch(print, workers=0)
+    with pytest.raises(TypeError, match="top level of a module"):
+        samestep.launch(lambda: None, workers=1)
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="free port"):
+        samestep.launch(print, workers=1, port=taken.getsockname()[1])
