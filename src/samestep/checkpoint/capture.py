@@ -1,0 +1,156 @@
+"""A run's state, as the JSON and the slices of tensors that one worker contributes to a checkpoint."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from samestep.checkpoint.format import row_count
+from samestep.checkpoint.layout import identity, is_dtensor, local_rows, parameter_names, plain_key
+from samestep.checkpoint.run import Run, state_of
+from samestep.checkpoint.tree import encode
+
+SECTIONS = ("models", "optimizers", "parts", "extra")
+ANY_WORKER = -1
+
+
+@dataclass
+class Slice:
+    """Consecutive rows of a tensor, and the worker that writes them."""
+
+    data: Tensor
+    shape: list[int]
+    offset: int
+    writer: int
+
+
+def _sections() -> dict[str, dict[str, Any]]:
+    return {section: {} for section in SECTIONS}
+
+
+@dataclass
+class Snapshot:
+    """One worker's view of a checkpoint. Its slices refer to the live tensors."""
+
+    rank: int
+    shared: dict[str, dict[str, Any]] = field(default_factory=_sections)
+    own: dict[str, dict[str, Any]] = field(default_factory=_sections)
+    slices: dict[str, Slice] = field(default_factory=dict)
+
+    def add(self, tensor: Any, name: str, *, writer: int, rows: range | None = None, of: int = 0) -> str:
+        """Register a tensor, or `rows` out `of` the rows of one, and return its name in the checkpoint."""
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
+            raise TypeError(f"cannot save {name}: only dense and COO tensors that hold data can be saved")
+        shape = list(tensor.shape)
+        if is_dtensor(tensor):
+            rows, tensor = local_rows(tensor), tensor.to_local()
+        elif rows is not None:
+            shape[0] = of
+        while name in self.slices:  # The keys 1 and "1" spell the same path.
+            name += "'"
+        offset, writer = (0, writer) if rows is None else (rows.start, self.rank)
+        self.slices[name] = Slice(tensor.detach(), shape, offset, writer)
+        return name
+
+    def to_write(self) -> dict[str, Tensor]:
+        """The slices that go in this worker's file."""
+        return {name: s.data for name, s in self.slices.items() if s.writer == self.rank and s.data.numel()}
+
+
+@torch.no_grad()
+def capture(run: Run, extra: dict[str, Any]) -> Snapshot:
+    """Describe `run` and `extra` without copying a tensor or talking to another worker."""
+    rank, world_size = run.workers.rank, run.workers.world_size
+    snapshot = Snapshot(rank)
+    separate = not run.replicated and world_size > 1
+
+    def place(section: str, name: str, own: bool, writer: int) -> tuple[dict[str, Any], str, int]:
+        if own:
+            return snapshot.own[section], f"workers/{rank}/{section}/{name}", rank
+        return snapshot.shared[section], f"{section}/{name}", writer
+
+    for name, model in run.models.items():
+        section, path, writer = place("models", name, separate, ANY_WORKER)
+        section[name] = _model(snapshot, model, path, writer)
+    for name, optimizer in run.optimizers.items():
+        section, path, writer = place("optimizers", name, separate, ANY_WORKER)
+        section[name] = _optimizer(snapshot, run, optimizer, path, writer)
+    for name, part in run.parts.items():
+        section, path, writer = place("parts", name, part.per_worker, 0)
+        section[name] = encode(part.state_dict(), path, partial(snapshot.add, writer=writer))
+    for name, item in extra.items():
+        section, path, writer = place("extra", name, separate, 0)
+        if isinstance(item, nn.Module):
+            section[name] = _model(snapshot, item, path, writer)
+        else:
+            section[name] = encode(state_of(item), path, partial(snapshot.add, writer=writer))
+    _share_out(snapshot.slices, world_size)
+    return snapshot
+
+
+def _share_out(slices: dict[str, Slice], world_size: int) -> None:
+    """Spread the tensors that every worker holds, so that each copies and writes about as much."""
+    loads = [0] * world_size
+    unassigned = sorted((-piece.data.nbytes, name) for name, piece in slices.items() if piece.writer == ANY_WORKER)
+    for _, name in unassigned:
+        writer = slices[name].writer = loads.index(min(loads))
+        loads[writer] += slices[name].data.nbytes
+
+
+def _model(snapshot: Snapshot, model: nn.Module, path: str, writer: int) -> dict[str, Any]:
+    stored: dict[tuple[Any, ...], str] = {}
+
+    def once(tensor: Tensor, name: str) -> str:
+        if identity(tensor) not in stored:
+            stored[identity(tensor)] = snapshot.add(tensor, name, writer=writer)
+        return stored[identity(tensor)]
+
+    state = {plain_key(model, key): value for key, value in model.state_dict(keep_vars=True).items()}
+    return {key: encode(value, f"{path}/{key}", once) for key, value in state.items()}
+
+
+def optimizer_kind(optimizer: Optimizer) -> str:
+    """The name of the update rule, which is the same for torch's class and for ours."""
+    inner = getattr(optimizer, "optimizer", None)
+    return optimizer_kind(inner) if isinstance(inner, Optimizer) else type(optimizer).__name__
+
+
+def _optimizer(snapshot: Snapshot, run: Run, optimizer: Optimizer, path: str, writer: int) -> dict[str, Any]:
+    whole = dict(optimizer.state_dict())
+    # After state_dict, as FSDP's modules show their sharded parameters again only once asked for theirs.
+    names = parameter_names(run, optimizer)
+    by_index = dict(whole.pop("state"))
+    store = partial(snapshot.add, writer=writer)
+    groups, state = [], {}
+    for number, (saved, live) in enumerate(zip(whole.pop("param_groups"), optimizer.param_groups, strict=True)):
+        options = {key: value for key, value in saved.items() if key not in ("params", "param_names")}
+        params = [names[parameter] for parameter in live["params"]]
+        groups.append({"params": params, "options": encode(options, f"{path}/groups/{number}", store)})
+        for index, parameter in zip(saved["params"], live["params"], strict=True):
+            values, rows, name = by_index.pop(index, None), run.rows.get(parameter), names[parameter]
+            if values is None:
+                continue
+            if rows is None:
+                state[name] = encode(values, f"{path}/{name}", store)
+            elif rows:
+                encoded = _sharded_state(snapshot, values, f"{path}/{name}", rows, row_count(parameter.shape))
+                if rows.start == 0:
+                    state[name] = encoded
+    other = encode({"state": by_index, **whole}, f"{path}/other", store)
+    return {"kind": optimizer_kind(optimizer), "groups": groups, "state": state, "other": other}
+
+
+def _sharded_state(snapshot: Snapshot, values: dict[Any, Any], path: str, rows: range, total: int) -> Any:
+    """One parameter's state for some of its rows. What is not cut by rows comes from the holder of the first."""
+
+    def store(tensor: Tensor, name: str) -> str:
+        if tensor.dim() == 0 or len(rows) == total:
+            return snapshot.add(tensor, name, writer=snapshot.rank) if rows.start == 0 else name
+        if len(tensor) != len(rows):
+            raise ValueError(f"cannot save {name}: it has {len(tensor)} rows for {len(rows)} rows of its parameter")
+        return snapshot.add(tensor, name, writer=snapshot.rank, rows=rows, of=total)
+
+    return encode(values, path, store)

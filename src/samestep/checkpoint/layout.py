@@ -1,0 +1,66 @@
+"""Names and rows that do not depend on how a model is wrapped or sharded."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from samestep.checkpoint.run import Run
+
+
+def is_dtensor(value: Any) -> bool:
+    """Whether `value` is distributed. There can be none until torch's slow-to-import module for them is loaded."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local_rows(tensor: Any) -> range | None:
+    """The rows of a DTensor that this worker holds, or None if it holds a copy of all."""
+    if all(placement.is_replicate() for placement in tensor.placements):
+        return None
+    if len(tensor.placements) != 1 or not tensor.placements[0].is_shard(0):
+        raise ValueError(f"checkpoints hold tensors sharded along their first dimension, not {tensor.placements}")
+    rows = tensor.shape[0]
+    share = -(-rows // tensor.device_mesh.size())
+    start = min(share * tensor.device_mesh.get_local_rank(), rows)
+    return range(start, min(start + share, rows))
+
+
+def distribute(local: Tensor, like: Any) -> Tensor:
+    """A DTensor sharded as `like` is, from this worker's rows."""
+    shape = torch.Size([*like.shape[:1], *local.shape[1:]])
+    stride = torch.empty(shape, device="meta").stride()
+    return sys.modules["torch.distributed.tensor"].DTensor.from_local(
+        local.to(like.device), like.device_mesh, like.placements, run_check=False, shape=shape, stride=stride
+    )
+
+
+def plain_key(model: nn.Module, key: str) -> str:
+    """A `state_dict` key without the levels that `torch.compile`, `DataParallel` and the like have added."""
+    kept = []
+    module: nn.Module | None = model
+    for name in key.split("."):
+        parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+        if name not in ("_orig_mod", "_checkpoint_wrapped_module") and not (parallel and name == "module"):
+            kept.append(name)
+        module = module._modules.get(name) if module is not None else None
+    return ".".join(kept)
+
+
+def parameter_names(run: Run, optimizer: Optimizer) -> dict[Tensor, str]:
+    """A name for each parameter of `optimizer`: its model's and its own, or else its position."""
+    known: dict[Tensor, str] = {}
+    for model_name, model in sorted(run.models.items()):
+        for key, parameter in model.named_parameters():
+            known.setdefault(parameter, f"{model_name}/{plain_key(model, key)}")
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return {parameter: known.get(parameter, f"#{index}") for index, parameter in enumerate(parameters)}
+
+
+def identity(tensor: Any) -> tuple[Any, ...]:
+    """Equal for two entries of a `state_dict(keep_vars=True)` that are one tied tensor."""
+    if is_dtensor(tensor) or tensor.layout != torch.strided or tensor.numel() == 0:
+        return (id(tensor),)
+    return (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())

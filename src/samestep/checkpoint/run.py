@@ -1,0 +1,99 @@
+"""What a checkpoint is taken of."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from samestep.workers import Workers
+
+T = TypeVar("T")
+
+
+class Part(Protocol):
+    """A piece of the engine's own state, such as the loss scale or a loader's place in its data."""
+
+    @property
+    def per_worker(self) -> bool:
+        """Whether each worker's state is its own, so that loading needs the same number of workers."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, as nested plain values and tensors."""
+
+    def check_state(self, state: dict[str, Any]) -> None:
+        """Raise `ValueError` if `state` cannot be loaded. Called before anything is changed."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take on a state that `check_state` has accepted."""
+
+
+@dataclass
+class Run:
+    """Everything that an engine has prepared."""
+
+    workers: Workers
+    models: dict[str, nn.Module] = field(default_factory=dict)
+    optimizers: dict[str, Optimizer] = field(default_factory=dict)
+    rows: dict[Tensor, range] = field(default_factory=dict)
+    """For parameters whose optimizer state is sharded: the rows for which this worker holds it."""
+    parts: dict[str, Part] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Plain facts about the run, such as its precision."""
+    replicated: bool = True
+    """False if each worker trains weights of its own."""
+
+
+def checked_extra(extra: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The user's `extra`, once each object in it is known to be restorable."""
+    if extra is not None and not isinstance(extra, Mapping):
+        raise TypeError(f"extra must name its objects, as in extra={{'scheduler': scheduler}}, not be {extra!r}")
+    for name, item in (extra or {}).items():
+        if not isinstance(name, str) or name.startswith("$"):
+            raise TypeError(f"the names in extra must be strings that do not start with '$', not {name!r}")
+        if not isinstance(item, dict) and not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
+            raise TypeError(
+                f"extra[{name!r}] is a {type(item).__name__}, which cannot be restored in place: "
+                "keep it in a dict, or give it state_dict and load_state_dict methods"
+            )
+    return dict(extra or {})
+
+
+def state_of(item: Any) -> Any:
+    """The state of one object in `extra`."""
+    return item.state_dict() if hasattr(item, "load_state_dict") else dict(item)
+
+
+def listing(names: Iterable[Any], limit: int = 5) -> str:
+    """A few names for an error message."""
+    names = list(names)
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return (", ".join(map(str, names[:limit])) or "none") + more
+
+
+def portable(error: Exception) -> Exception:
+    """An error with the same message that is sure to survive the trip to another worker."""
+    if type(error).__module__.partition(".")[0] in ("builtins", "samestep"):
+        return error
+    return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def together(workers: Workers, action: Callable[[], T]) -> T:
+    """Run `action` on every worker. If it raises on any, raise on all, so that none is left waiting."""
+    try:
+        result = action()
+    except Exception as error:
+        workers.all_gather_object(portable(error))
+        raise
+    for rank, failure in enumerate(workers.all_gather_object(None)):
+        if failure is not None:
+            failure.add_note(f"(raised on worker {rank})")
+            raise failure
+    return result
+
+
+def on_main(workers: Workers, action: Callable[[], T]) -> T:
+    """Run `action` on the main worker, and give every worker its result or its error."""
+    result: T = workers.broadcast_object(together(workers, action if workers.is_main else lambda: None))
+    return result

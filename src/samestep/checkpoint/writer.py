@@ -1,0 +1,178 @@
+"""Saving: each worker writes its slices under a temporary name, then the main worker adds the manifest and renames."""
+
+import datetime
+import re
+import secrets
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from samestep.checkpoint import store
+from samestep.checkpoint.capture import Snapshot, capture
+from samestep.checkpoint.format import check_coverage, row_count, write_manifest, write_slices
+from samestep.checkpoint.overrides import fixed_values
+from samestep.checkpoint.run import Run, checked_extra, on_main, portable, together
+from samestep.checkpoint.tree import dtype_name
+
+
+@dataclass
+class Destination:
+    """Where one checkpoint goes. `token` keeps its files apart from those of any other attempt."""
+
+    path: Path
+    parent: Path
+    token: str
+
+    @property
+    def partial(self) -> Path:
+        return self.parent / f"{store.PARTIAL_PREFIX}{self.path.name}-{self.token}"
+
+    def file(self, rank: int) -> Path:
+        return self.partial / f"worker-{rank}-{self.token}.safetensors"
+
+
+def new_token() -> str:
+    """Eight hex digits that owe nothing to the run's seed."""
+    return secrets.token_hex(4)
+
+
+class Staging:
+    """Host copies of the tensors being saved, kept from one save to the next: fresh memory is several times slower."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Tensor] = {}
+
+    def reserve(self, tensors: dict[str, Tensor]) -> None:
+        """Have the memory for these tensors in place before the first save needs it."""
+        self._buffers = {name: self._buffer(name, tensor).zero_() for name, tensor in tensors.items()}
+
+    def copy(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Contiguous copies, valid until the next call."""
+        self._buffers = {name: self._buffer(name, tensor) for name, tensor in tensors.items()}
+        for name, tensor in tensors.items():
+            self._buffers[name].copy_(tensor, non_blocking=tensor.is_cuda)
+        for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+            torch.cuda.synchronize(device)
+        return self._buffers
+
+    def _buffer(self, name: str, like: Tensor) -> Tensor:
+        buffer = self._buffers.pop(name, None)
+        if buffer is not None and buffer.shape == like.shape and buffer.dtype == like.dtype:
+            return buffer
+        with torch.inference_mode(False):
+            return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+
+
+class Write:
+    """One worker's part in one save. It holds copies, so training may go on while `finish` runs."""
+
+    def __init__(self, run: Run, snapshot: Snapshot, staging: Staging, header: dict[str, Any]) -> None:
+        self._rank, self._world_size = run.workers.rank, run.workers.world_size
+        self._tensors = staging.copy(snapshot.to_write())
+        self._header = {
+            "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "world_size": self._world_size,
+            "settings": dict(run.settings),
+            **header,
+        }
+        self._offsets = {name: snapshot.slices[name].offset for name in self._tensors}
+        self._report: dict[str, Any] = {
+            "shared": snapshot.shared if self._rank == 0 else {"optimizers": snapshot.shared["optimizers"]},
+            "own": snapshot.own,
+            # The main worker also lists what it leaves to others, so that a tensor which nobody wrote is noticed.
+            "tensors": {
+                name: {"dtype": dtype_name(piece.data.dtype), "shape": piece.shape, "slices": []}
+                for name, piece in snapshot.slices.items()
+                if self._rank in (0, piece.writer)
+            },
+        }
+
+    def write_file(self, destination: Destination) -> dict[str, Any] | Exception:
+        """Write this worker's file, and return what the main worker needs to know of it, or the error."""
+        file = destination.file(self._rank)
+        try:
+            destination.partial.mkdir(exist_ok=True)
+            for name, crc32 in write_slices(file, self._tensors).items():
+                rows = row_count(self._tensors[name].shape)
+                piece = {"file": file.name, "offset": self._offsets[name], "rows": rows, "crc32": crc32}
+                self._report["tensors"][name]["slices"].append(piece)
+            return {**self._report, "file": file.name, "bytes": file.stat().st_size}
+        except Exception as error:
+            return portable(error)
+
+    def finish(self, destination: Destination, group: dist.ProcessGroup | None) -> None:
+        """Write, and publish once every worker in `group` has. All workers return, or all raise."""
+        reports: list[Any] = [self.write_file(destination)]
+        if self._world_size > 1:
+            mine, reports = reports[0], [None] * self._world_size
+            dist.gather_object(mine, reports if self._rank == 0 else None, dst=0, group=group)
+        outcome = [self._publish(destination, reports) if self._rank == 0 else None]
+        if self._world_size > 1:
+            dist.broadcast_object_list(outcome, src=0, group=group)
+        if isinstance(error := outcome[0], OSError) and error.errno:
+            reason = f"{error.strerror} while saving {destination.path}; earlier checkpoints are intact"
+            raise OSError(error.errno, reason) from error
+        if error is not None:
+            raise RuntimeError(f"could not save {destination.path}: {error}") from error
+
+    def _publish(self, destination: Destination, reports: list[Any]) -> Exception | None:
+        try:
+            for rank, report in enumerate(reports):
+                if isinstance(report, Exception):
+                    raise report
+                if not store.becomes_visible(destination.file(rank)):
+                    raise RuntimeError(f"worker {rank} does not see the same directory: save to a shared disk")
+            write_manifest(destination.partial, {**self._header, **_merge(reports)})
+            store.publish(destination.partial, destination.path)
+        except Exception as error:
+            shutil.rmtree(destination.partial, ignore_errors=True)
+            return portable(error)
+        return None
+
+
+def _merge(reports: list[dict[str, Any]]) -> dict[str, Any]:
+    """The manifest's account of state and tensors, from every worker's."""
+    shared, tensors = reports[0]["shared"], reports[0]["tensors"]
+    for report in reports[1:]:
+        for name, optimizer in report["shared"]["optimizers"].items():
+            shared["optimizers"][name]["state"] |= optimizer["state"]
+        for name, entry in report["tensors"].items():
+            merged = tensors.setdefault(name, {**entry, "slices": []})
+            if (merged["dtype"], merged["shape"]) != (entry["dtype"], entry["shape"]):
+                raise ValueError(f"the workers disagree on the type or shape of {name}")
+            merged["slices"] = sorted(merged["slices"] + entry["slices"], key=lambda piece: piece["offset"])
+    check_coverage(tensors)
+    return {
+        "files": {report["file"]: report["bytes"] for report in reports},
+        "shared": shared,
+        "workers": [report["own"] for report in reports],
+        "tensors": tensors,
+    }
+
+
+def save(run: Run, path: store.StrPath, extra: Mapping[str, Any] | None = None) -> None:
+    """Write one checkpoint of `run` and `extra`, replacing any at `path`. Every worker must call it."""
+
+    def stage() -> Write:
+        objects = checked_extra(extra)
+        step = run.parts["progress"].state_dict().get("step") if "progress" in run.parts else None
+        header = {"step": step, "starting_values": fixed_values(run, objects), "overrides": {}}
+        return Write(run, capture(run, objects), Staging(), header)
+
+    def choose() -> Destination:
+        target = store.absolute(path)
+        store.check_destination(target)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # An existing directory may be a mount point, and files cannot be renamed into one.
+        parent = target if target.exists() else target.parent
+        store.remove_partials(parent, re.escape(target.name))
+        return Destination(target, parent, new_token())
+
+    write = together(run.workers, stage)
+    write.finish(on_main(run.workers, choose), run.workers.host_group if run.workers.world_size > 1 else None)
