@@ -7,7 +7,7 @@ file can be built, so decoding runs no code of the file's choosing.
 import base64
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +89,15 @@ def encode(value: Any, path: str, store: Callable[[Tensor, str], str], depth: in
 def tensor_name(data: Any) -> str | None:
     """The name of the tensor that `data` stands for, if it stands for one."""
     return data.get("$tensor", data.get("$device_tensor")) if isinstance(data, dict) else None
+
+
+def tensor_names(data: Any) -> Iterator[str]:
+    """The names of all tensors and arrays anywhere in `data`."""
+    if isinstance(data, dict) and (name := tensor_name(data) or data.get("$ndarray")):
+        yield name
+    elif isinstance(data, dict | list):
+        for item in data.values() if isinstance(data, dict) else data:
+            yield from tensor_names(item)
 
 
 def decode(data: Any, fetch: Callable[[str], Tensor], device: torch.device) -> Any:

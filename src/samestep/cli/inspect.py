@@ -1,0 +1,90 @@
+"""Show what a checkpoint holds, and whether its checksums hold."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from samestep.checkpoint import store
+from samestep.checkpoint.format import DamagedCheckpointError, Reader, read_manifest
+from samestep.checkpoint.tree import DTYPES, tensor_names
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", help="a checkpoint, or a run's directory for its newest")
+    parser.add_argument("--tensors", action="store_true", help="list every tensor too")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Returns 0 for a whole checkpoint, 1 for a damaged one, and 2 if there is none that this version can read."""
+    try:
+        path = store.locate(args.checkpoint)
+        _show("checkpoint", path)
+        manifest = read_manifest(path)
+        for label, text in _facts(manifest):
+            _show(label, text)
+        for name, entry in manifest["tensors"].items() if args.tensors else ():
+            _show("tensor", f"{name}  {entry['dtype']}{entry['shape']}")
+        reader = Reader(path)
+        reader.verify(reader.tensors)
+    except DamagedCheckpointError as error:
+        _show("checksums", f"FAILED: {error}")
+        return 1
+    except (OSError, ValueError) as error:
+        print(f"samestep inspect: {error}", file=sys.stderr)
+        return 2
+    _show("checksums", "all hold")
+    return 0
+
+
+def _show(label: str, text: Any) -> None:
+    print(f"{label:<11} {text}")
+
+
+def _facts(manifest: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    yield "step", manifest["step"]
+    yield "written", f"{manifest['created']} by {manifest['world_size']} worker(s), format {manifest['version']}"
+    yield "size", f"{_size(sum(manifest['files'].values()))} in {len(manifest['files'])} file(s)"
+    yield "settings", _plain(manifest["settings"])
+    views = [("", manifest["shared"]), *((f" (worker {rank})", own) for rank, own in enumerate(manifest["workers"]))]
+    for whose, sections in views:
+        for name, model in sections["models"].items():
+            yield "model", f"{name}{whose}: {_tensors(manifest, model)}"
+        for name, optimizer in sections["optimizers"].items():
+            yield "optimizer", f"{name}{whose}: {optimizer['kind']}, {_tensors(manifest, optimizer['state'])}"
+            for group in optimizer["groups"]:
+                yield "", f"  {len(group['params'])} parameter(s): {_plain(group['options'])}"
+        for section, label in (("parts", "engine"), ("extra", "extra")):
+            for name, state in sections[section].items():
+                details = [_plain(state), _tensors(manifest, state) if any(tensor_names(state)) else ""]
+                yield label, f"{name}{whose}: {'; '.join(filter(None, details))}"
+
+
+def _plain(state: Any) -> str:
+    """The short values at the top of a stored dict."""
+    shown = []
+    for key, value in state.items() if isinstance(state, dict) else ():
+        value = value.get("$tuple", value.get("$dtype", value.get("$float", value))) if type(value) is dict else value
+        text = value if isinstance(value, str) else json.dumps(value)
+        if len(text) <= 40 and "$" not in text and not key.startswith(("_", "$")):
+            shown.append(f"{key}={text}")
+    return ", ".join(shown)
+
+
+def _tensors(manifest: dict[str, Any], state: Any) -> str:
+    entries = [manifest["tensors"][name] for name in set(tensor_names(state))]
+    if not entries:
+        return "no tensors"
+    values = sum(math.prod(entry["shape"]) for entry in entries)
+    size = sum(math.prod(entry["shape"]) * DTYPES[entry["dtype"]].itemsize for entry in entries)
+    dtypes = ", ".join(sorted({entry["dtype"] for entry in entries}))
+    return f"{len(entries):,} tensor(s), {values:,} values, {_size(size)} ({dtypes})"
+
+
+def _size(count: int) -> str:
+    for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"
