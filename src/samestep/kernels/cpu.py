@@ -1,0 +1,77 @@
+"""The CPU back end: one call works through all tensors, chunk by chunk, on torch's threads."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samestep.kernels import cpu_code, cpu_compiler, cpu_loops
+from samestep.kernels.graph import trace
+from samestep.kernels.kernel import Extent, Kernel, Numbers, proceeds
+from samestep.kernels.threads import run_on_threads
+
+CHUNK = 1 << 16
+"""Elements that a thread takes at a time. It is fixed because sums are added up chunk by chunk."""
+
+
+def describe(device: torch.device) -> str:
+    threads = torch.get_num_threads()
+    return f"compiled {cpu_compiler.instruction_set()} kernel on {threads} thread{'s' * (threads > 1)}"
+
+
+@cache
+def _library(kernel: Kernel) -> cpu_compiler.Library:
+    return cpu_compiler.Library(cpu_loops.source(kernel))
+
+
+class Launch:
+    """A kernel, set up for tensors of given lengths."""
+
+    def __init__(self, kernel: Kernel, extents: Sequence[Extent], device: torch.device) -> None:
+        library, rule, unit = _library(kernel), kernel.rule, cpu_code.unit(kernel)
+        self._run, self._finish = library.function("run"), library.function("finish")
+        self._names, self._may_skip = trace(kernel).numbers, not rule.stateless
+        self._threaded = sum(extent.length for extent in extents) > CHUNK
+
+        chunks = []
+        for job, (length, row, _, _) in enumerate(extents):
+            blocks = length and length // row * -(-row // unit)
+            chunks += [
+                (job, first, min(first + CHUNK // unit, blocks)) for first in range(0, blocks or 1, CHUNK // unit)
+            ]
+        self._tables = {
+            "chunks": np.array(chunks, np.int64),
+            "addresses": np.zeros((len(extents), len(kernel.columns) + (not rule.stateless)), np.int64),
+            "extents": np.array(extents, np.int64),
+            "numbers": np.zeros(len(self._names)),
+            "taken": np.zeros((len(extents), len(rule.takes))),
+            "partial_sums": np.zeros((len(chunks), len(rule.sums))),
+            "sums": np.zeros((len(extents), len(rule.sums))),
+        }
+        self._sums = torch.from_numpy(self._tables["sums"])
+        addresses = [self._tables[name].ctypes.data for name in cpu_loops.TABLES]
+        self._header = np.array([0, len(chunks), *addresses], np.int64)
+        self._header_address = self._header.ctypes.data
+
+    def bind(self, addresses: np.ndarray) -> None:
+        """Takes an int64 for each tensor and column, the step count's last. Called whenever one has changed."""
+        self._tables["addresses"][:] = addresses
+
+    def __call__(self, numbers: Numbers, taken: Tensor | None) -> Tensor:
+        """Runs it. `taken` and the result are float64, a row for each tensor; the next call overwrites the result."""
+        if self._may_skip and not proceeds(float(numbers["scale"]), float(numbers["factor"])):
+            return self._sums
+        self._tables["numbers"][:] = [float(numbers[name]) for name in self._names]
+        if taken is not None:
+            self._tables["taken"][:] = taken.numpy()
+        try:
+            if self._threaded:
+                run_on_threads(self._run, self._header_address)
+            else:
+                self._run(self._header_address)
+        finally:
+            # Ctrl-C arrives once the threads are done, and must not leave the next call with no chunks to take.
+            self._finish(self._header_address)
+        return self._sums

@@ -1,0 +1,89 @@
+"""Compiles LLVM code for this machine with llvmlite, numba's code generator, and keeps the result on disk.
+
+A file in the cache is named by a hash of the code, the processor and LLVM's version, so it cannot go stale.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import tempfile
+import threading
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+_DIGEST_SIZE = hashlib.sha256().digest_size
+_lock = threading.Lock()
+
+
+@cache
+def _processor() -> tuple[str, str]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system; the name then implies them.
+        features = ""
+    return llvm.get_host_cpu_name(), features
+
+
+def instruction_set() -> str:
+    """The name of the vector instructions that kernels use here."""
+    features = _processor()[1].split(",")
+    names = {"+avx512f": "AVX-512", "+avx2": "AVX2", "+neon": "NEON"}
+    return next((name for feature, name in names.items() if feature in features), _processor()[0])
+
+
+def _machine() -> llvm.TargetMachine:
+    name, features = _processor()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    # These are the relocations that LLVM's run-time loader supports.
+    relocation = "static" if target.name.startswith("x86") else "pic" if target.name.startswith("ppc") else "default"
+    return target.create_target_machine(name, features, opt=3, reloc=relocation, codemodel="jitdefault", jit=True)
+
+
+def _compile(source: str) -> bytes:
+    machine, module = _machine(), llvm.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    return machine.emit_object(module)
+
+
+def cache_directory() -> Path:
+    if directory := os.environ.get("SAMESTEP_CACHE_DIR"):
+        return Path(directory)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "samestep")
+
+
+def _object_code(source: str) -> bytes:
+    key = repr((source, llvm.get_process_triple(), _processor(), llvm.llvm_version_info))
+    path = cache_directory() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        # A file cut short by a crash or a full disk must not be run.
+        if hashlib.sha256(stored[_DIGEST_SIZE:]).digest() == stored[:_DIGEST_SIZE]:
+            return stored[_DIGEST_SIZE:]
+    code = _compile(source)
+    # With nowhere to write, each process compiles for itself.
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as directory:
+            draft = Path(directory, path.name)
+            draft.write_bytes(hashlib.sha256(code).digest() + code)
+            draft.replace(path)
+    return code
+
+
+class Library:
+    """Loaded code, whose functions each take one pointer. They live as long as this object."""
+
+    def __init__(self, source: str) -> None:
+        with _lock:
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(source)))
+            self._engine.finalize_object()
+
+    def function(self, name: str) -> "ctypes._CFunctionType":
+        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.get_function_address(name))

@@ -1,0 +1,199 @@
+"""Sorts tensors into launches once, and checks before each later run that the addresses still mean the same."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samestep.kernels import reference
+from samestep.kernels.backends import compiled_backend
+from samestep.kernels.formats import BLOCK
+from samestep.kernels.graph import trace
+from samestep.kernels.kernel import Extent, Kernel, Numbers
+
+_COMPILED_TYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int16, torch.int8}
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+class Job(NamedTuple):
+    """A kernel on one parameter."""
+
+    kernel: Kernel
+    slots: Sequence[int]
+    """Where its columns, and then its step count, are in the plan's list of tensors."""
+    start: int = 0
+    seed: int = 0
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """The dimensions from outermost to innermost."""
+    dims = list(range(tensor.dim()))
+    return dims if tensor.is_contiguous() else sorted(dims, key=tensor.stride().__getitem__, reverse=True)
+
+
+def _extent(job: Job, tensors: Sequence[Tensor]) -> Extent:
+    first = tensors[job.slots[0]]
+    length = first.numel()
+    row = length // len(first) if job.kernel.blocked and length else 0
+    return Extent(length, row if row % BLOCK else length, job.start, job.seed)
+
+
+def _views(job: Job, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A job's tensors with their dimensions in the order in which the kernel walks them."""
+    views = [tensors[slot] for slot in job.slots]
+    # Blocks go by logical index. Otherwise any order will do, as long as all share it.
+    if not job.kernel.blocked and not views[0].is_contiguous():
+        order, count = memory_order(views[0]), len(job.kernel.columns)
+        views[:count] = [view.permute(order) for view in views[:count]]
+    return views
+
+
+def _is_dense(view: Tensor) -> bool:
+    return view.is_contiguous() and not view.is_neg() and not view.is_conj()
+
+
+def _check(job: Job, tensors: Sequence[Tensor]) -> None:
+    """The last defence before a kernel trusts an address."""
+    first = tensors[job.slots[0]]
+    for slot, part in zip(job.slots, job.kernel.columns, strict=False):
+        tensor = tensors[slot]
+        shape = (len(first), -(-first.shape[1:].numel() // BLOCK)) if part.per_block else first.shape
+        if (tensor.shape, tensor.dtype, tensor.device) != (shape, part.dtype, first.device):
+            raise RuntimeError(
+                f"parameter {job.seed} is {tuple(first.shape)} on {first.device}, but its gradient or state is "
+                f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}: clear them after changing a parameter"
+            )
+        if type(tensor) in _ORDINARY and tensor.numel() and not tensor.untyped_storage().nbytes():
+            raise RuntimeError(f"the memory of parameter {job.seed} or its gradient was freed: restore it first")
+
+
+def _overlapping(spans: list[tuple[int, int, int]]) -> set[int]:
+    """Of (first byte, end, job), the jobs that share memory with an earlier span."""
+    found, reached = set(), 0
+    for begin, end, job in sorted(spans):
+        if begin < reached:
+            found.add(job)
+        reached = max(reached, end)
+    return found
+
+
+class _Batch(NamedTuple):
+    """Jobs of one kernel on one device, which run in one launch and in place."""
+
+    launch: Any
+    jobs: Tensor
+    slots: np.ndarray
+
+
+class _Single:
+    """A job that runs alone, on the reference or through dense copies of the tensors that are laid out otherwise."""
+
+    def __init__(self, job: Job, extent: Extent, launch: Any) -> None:
+        self._job, self._extent, self._launch = job, extent, launch
+
+    def __call__(self, tensors: Sequence[Tensor], numbers: Numbers, taken: Tensor | None) -> Tensor:
+        kernel, views = self._job.kernel, _views(self._job, tensors)
+        dense = [view if _is_dense(view) else view.clone(memory_format=torch.contiguous_format) for view in views]
+        if self._launch is None:
+            sums = reference.run(kernel, dense, self._extent, numbers, None if taken is None else taken[0])
+        else:
+            self._launch.bind(np.array([[tensor.data_ptr() for tensor in dense]], np.int64))
+            sums = self._launch(numbers, None if taken is None else taken.to(dense[0].device))[0]
+        for column in trace(kernel).stores:
+            if dense[column] is not views[column]:
+                views[column].copy_(dense[column])
+        return sums
+
+
+class Plan:
+    """How to run some jobs of one rule. It holds none of their tensors, and so keeps no memory alive."""
+
+    def __init__(self, jobs: Sequence[Job], tensors: Sequence[Tensor], backend: str | None = None) -> None:
+        self._count, self._sum_count = len(jobs), len(jobs[0].kernel.rule.sums)
+        self._device = tensors[0].device if tensors[0].device.type != "mps" else torch.device("cpu")
+        self._singles: dict[int, _Single] = {}
+        self._written: list[int] = []
+        spans, in_place = [], {}
+        for number, job in enumerate(jobs):
+            _check(job, tensors)
+            extent, views = _extent(job, tensors), _views(job, tensors)
+            compilable = all(part.dtype in _COMPILED_TYPES for part in job.kernel.columns)
+            compilable &= all(type(view) in _ORDINARY for view in views)
+            module = compiled_backend(views[0].device, backend) if compilable else None
+            if module is None or not all(map(_is_dense, views)):
+                self._singles[number] = _Single(
+                    job, extent, module and module.Launch(job.kernel, [extent], views[0].device)
+                )
+                continue
+            in_place[number] = module, extent
+            written = [job.slots[column] for column in trace(job.kernel).stores]
+            self._written += written
+            if written and extent.length:
+                spans.append((views[0].data_ptr(), views[0].data_ptr() + views[0].nbytes, number))
+
+        # Parameters that share memory take turns, as they do in torch.
+        for number in _overlapping(spans):
+            module, extent = in_place.pop(number)
+            launch = module.Launch(jobs[number].kernel, [extent], tensors[jobs[number].slots[0]].device)
+            self._singles[number] = _Single(jobs[number], extent, launch)
+
+        alike = defaultdict(list)
+        for number, (module, _) in in_place.items():
+            alike[module, jobs[number].kernel, tensors[jobs[number].slots[0]].device].append(number)
+        self._batches = [
+            _Batch(
+                module.Launch(kernel, [in_place[number][1] for number in numbers], device),
+                torch.tensor(numbers).to(self._device, non_blocking=True),
+                np.array([jobs[number].slots for number in numbers]),
+            )
+            for (module, kernel, device), numbers in alike.items()
+        ]
+        self._devices = [device for _, _, device in alike]
+        # One call into torch compares every tensor's class, type, device, shape and strides with these.
+        self._guards = torch._C._dynamo.guards.TensorGuards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+        self._addresses = list(map(Tensor.data_ptr, tensors))
+        self._table = np.array(self._addresses, np.int64)
+        for batch in self._batches:
+            batch.launch.bind(self._table[batch.slots])
+
+    def follow(self, tensors: Sequence[Tensor]) -> bool:
+        """Points the launches at these tensors, or returns False if they need another plan."""
+        if len(tensors) != len(self._addresses) or not self._guards.check(*tensors):
+            return False
+        addresses = list(map(Tensor.data_ptr, tensors))
+        if addresses != self._addresses:
+            table = np.array(addresses, np.int64)
+            moved = table != self._table
+            # Gradients move all the time. What is written may have come to overlap, and address 0 is freed memory.
+            if moved[self._written].any() or not table[moved].all():
+                return False
+            self._addresses, self._table = addresses, table
+            for batch in self._batches:
+                batch.launch.bind(table[batch.slots])
+        return True
+
+    def run(self, tensors: Sequence[Tensor], numbers: Numbers, taken: Tensor | None = None) -> Tensor:
+        """Runs on the tensors that it was made for or last followed.
+
+        Returns the rule's sums, valid until the next run. They and `taken` are float64, with a row for each job.
+        """
+        if self._written:
+            # Otherwise a graph that saved the old weights would give wrong gradients instead of an error.
+            torch.autograd.graph.increment_version(list(map(tensors.__getitem__, self._written)))
+        if len(self._batches) == 1 and not self._singles:
+            return self._batches[0].launch(numbers, taken)
+        sums = torch.empty(self._count, self._sum_count, dtype=torch.float64, device=self._device)
+        for (launch, jobs, _), device in zip(self._batches, self._devices, strict=True):
+            batch_sums = launch(numbers, None if taken is None else taken[jobs].to(device))
+            if self._sum_count:
+                sums[jobs] = batch_sums.to(self._device)
+        for number, single in self._singles.items():
+            single_sums = single(tensors, numbers, None if taken is None else taken[number : number + 1])
+            if self._sum_count:
+                sums[number] = single_sums.to(self._device)
+        return sums

@@ -1,0 +1,10 @@
+"""Drop-in optimizers that update all tensors in one pass over memory, with state in as few bytes as asked for."""
+
+from samestep.optim.adam import Adam, AdamW
+from samestep.optim.lamb import LAMB
+from samestep.optim.registry import add_arguments, build, from_arguments, register
+from samestep.optim.rmsprop import RMSprop
+from samestep.optim.sgd import SGD
+from samestep.optim.wrapping import wrap
+
+__all__ = ["LAMB", "SGD", "Adam", "AdamW", "RMSprop", "add_arguments", "build", "from_arguments", "register", "wrap"]

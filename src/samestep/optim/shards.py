@@ -1,0 +1,102 @@
+"""The part of a parameter that this worker holds: all of it, some rows (ZeRO), or a DTensor's local shard."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from samestep.kernels.norm import sum_of_squares
+
+
+def is_dtensor(tensor: object) -> bool:
+    # That module is slow to import, and there can be no DTensor before it is.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def owned(tensor: Any, param: Any, rows: range | None) -> Tensor:
+    """This worker's part of a whole tensor (or DTensor) whose first dimension is the parameter's."""
+    if is_dtensor(tensor):
+        if is_dtensor(param) and tensor.placements != param.placements:
+            tensor = tensor.redistribute(param.device_mesh, param.placements).to_local()
+        return local(tensor)
+    if is_dtensor(param):
+        for dim, (offset, length) in enumerate(zip(_offsets(param), local(param).shape, strict=True)):
+            if length != param.shape[dim]:
+                tensor = tensor.narrow(dim, offset, length)
+        return tensor
+    return tensor if rows is None or not tensor.dim() else tensor[rows.start : rows.stop]
+
+
+def _offsets(param: Any) -> Sequence[int]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(param.shape, param.device_mesh, param.placements)[1]
+
+
+def first_index(param: Any, rows: range | None) -> int:
+    """The index, in the whole parameter, of the first element that this worker holds."""
+    if is_dtensor(param):
+        return sum(offset * param.shape[dim + 1 :].numel() for dim, offset in enumerate(_offsets(param)))
+    return 0 if rows is None else rows.start * param.shape[1:].numel()
+
+
+def keeps_rows_whole(param: Any) -> bool:
+    return not is_dtensor(param) or all(getattr(placement, "dim", 0) == 0 for placement in param.placements)
+
+
+def placed_like(shard: Tensor, param: Any, *, per_block: bool = False) -> Tensor:
+    """A state tensor as the optimizer keeps it: a DTensor if the parameter is one."""
+    if not is_dtensor(param):
+        return shard
+    shape = torch.Size((len(param), shard.shape[1])) if per_block else param.shape
+    stride = (shard.shape[1], 1) if per_block else param.stride()
+    return type(param).from_local(shard, param.device_mesh, param.placements, shape=shape, stride=stride)
+
+
+def _sharding_groups(param: Any) -> tuple[dist.ProcessGroup, ...]:
+    if not is_dtensor(param):
+        return ()
+    return tuple(
+        param.device_mesh.get_group(dim) for dim, each in enumerate(param.placements) if not each.is_replicate()
+    )
+
+
+def add_up_shards(sums: Tensor, params: Sequence[Tensor]) -> Tensor:
+    """Turns sums over local shards, a row for each parameter, into sums over the whole parameters."""
+    if not any(map(is_dtensor, params)):
+        return sums
+    places = defaultdict(list)
+    for place, param in enumerate(params):
+        places[_sharding_groups(param)].append(place)
+    sums = sums.clone()
+    for groups, chosen in places.items():
+        part = sums[chosen]
+        for group in groups:
+            dist.all_reduce(part, group=group)
+        sums[chosen] = part
+    return sums
+
+
+def squared_grad_norm(params: Sequence[Tensor], backend: str | None = None) -> Tensor:
+    """The sum of the squares of the gradients that exist, over all shards."""
+    grads = [grad for param in params if (grad := param.grad) is not None]
+    if set(map(type, grads)) <= {Tensor}:
+        return sum_of_squares(grads, backend)
+    alike = defaultdict(list)
+    for param in params:
+        if param.grad is not None:
+            alike[_sharding_groups(param)].append(owned(param.grad, param, None))
+    totals = [sum_of_squares(shards, backend) for shards in alike.values()]
+    for total, groups in zip(totals, alike, strict=True):
+        for group in groups:
+            dist.all_reduce(total, group=group)
+    return torch.stack([total.to(totals[0].device) for total in totals]).sum()
