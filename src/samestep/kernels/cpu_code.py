@@ -14,7 +14,7 @@ from samestep.kernels.graph import Level, Node, trace
 from samestep.kernels.kernel import Kernel
 
 LANES = 16
-PREFETCH = 512
+PREFETCH = 384
 """How many elements ahead to ask for. The hardware's own prefetcher stops at the end of each page."""
 
 _SCALAR = {"f32": "float", "f64": "double", "i32": "i32", "bool": "i1"}

@@ -9,13 +9,16 @@ import hashlib
 import os
 import tempfile
 import threading
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import llvmlite.binding as llvm
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _lock = threading.Lock()
+_loaded: list[llvm.ExecutionEngine] = []
 
 
 @cache
@@ -77,13 +80,15 @@ def _object_code(source: str) -> bytes:
 
 
 class Library:
-    """Loaded code, whose functions each take one pointer. They live as long as this object."""
+    """Loaded code, whose functions each take one pointer. It stays loaded until the process ends."""
 
     def __init__(self, source: str) -> None:
         with _lock:
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(source)))
             self._engine.finalize_object()
+            _loaded.append(self._engine)
 
-    def function(self, name: str) -> "ctypes._CFunctionType":
-        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.get_function_address(name))
+    def function(self, name: str, *, hold_gil: bool = False) -> Callable[[Any], None]:
+        prototype = (ctypes.PYFUNCTYPE if hold_gil else ctypes.CFUNCTYPE)(None, ctypes.c_void_p)
+        return prototype(self._engine.get_function_address(name))

@@ -12,6 +12,7 @@ from samestep.kernels import rules
 from samestep.kernels.formats import natural
 from samestep.kernels.kernel import Kernel
 from samestep.kernels.plan import Job, Plan
+from samestep.kernels.survey import survey
 
 
 class _Recent(threading.local):
@@ -33,8 +34,9 @@ def _real_values(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _known_plan(tensors: Sequence[Tensor], backend: str | None) -> Plan | None:
-    return next((plan for name, plan in _recent.plans if name == backend and plan.follow(tensors)), None)
+def _known_plan(tensors: list[Tensor], backend: str | None) -> Plan | None:
+    found = survey(tensors)
+    return next((plan for name, plan in _recent.plans if name == backend and plan.follow(*found)), None)
 
 
 def sum_of_squares(tensors: Sequence[Tensor], backend: str | None = None) -> Tensor:
@@ -42,6 +44,7 @@ def sum_of_squares(tensors: Sequence[Tensor], backend: str | None = None) -> Ten
 
     It depends neither on the number of threads nor on addresses, and is finite if every element is finite float32.
     """
+    tensors = list(tensors)
     if not tensors:
         return torch.zeros((), dtype=torch.float64)
     if (plan := _known_plan(tensors, backend)) is None:

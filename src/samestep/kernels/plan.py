@@ -1,7 +1,7 @@
 """Sorts tensors into launches once, and checks before each later run that the addresses still mean the same."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from samestep.kernels.backends import compiled_backend
 from samestep.kernels.formats import BLOCK
 from samestep.kernels.graph import trace
 from samestep.kernels.kernel import Extent, Kernel, Numbers
+from samestep.kernels.survey import survey
 
 _COMPILED_TYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int16, torch.int8}
 _ORDINARY = (Tensor, torch.nn.Parameter)
@@ -111,12 +112,11 @@ class _Single:
 class Plan:
     """How to run some jobs of one rule. It holds none of their tensors, and so keeps no memory alive."""
 
-    def __init__(self, jobs: Sequence[Job], tensors: Sequence[Tensor], backend: str | None = None) -> None:
+    def __init__(self, jobs: Sequence[Job], tensors: list[Tensor], backend: str | None = None) -> None:
         self._count, self._sum_count = len(jobs), len(jobs[0].kernel.rule.sums)
         self._device = tensors[0].device if tensors[0].device.type != "mps" else torch.device("cpu")
         self._singles: dict[int, _Single] = {}
-        self._written: list[int] = []
-        spans, in_place = [], {}
+        written, spans, in_place = [], [], {}
         for number, job in enumerate(jobs):
             _check(job, tensors)
             extent, views = _extent(job, tensors), _views(job, tensors)
@@ -129,10 +129,11 @@ class Plan:
                 )
                 continue
             in_place[number] = module, extent
-            written = [job.slots[column] for column in trace(job.kernel).stores]
-            self._written += written
-            if written and extent.length:
+            if 0 in trace(job.kernel).stores and extent.length:
+                written.append(job.slots[0])
                 spans.append((views[0].data_ptr(), views[0].data_ptr() + views[0].nbytes, number))
+
+        self._written, self._written_slots = written, np.array(written, np.int64)
 
         # Parameters that share memory take turns, as they do in torch.
         for number in _overlapping(spans):
@@ -152,29 +153,24 @@ class Plan:
             for (module, kernel, device), numbers in alike.items()
         ]
         self._devices = [device for _, _, device in alike]
-        # One call into torch compares every tensor's class, type, device, shape and strides with these.
-        self._guards = torch._C._dynamo.guards.TensorGuards(
-            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        )
-        self._addresses = list(map(Tensor.data_ptr, tensors))
-        self._table = np.array(self._addresses, np.int64)
-        for batch in self._batches:
-            batch.launch.bind(self._table[batch.slots])
+        self._layouts, addresses = survey(tensors)
+        self._bind(addresses)
 
-    def follow(self, tensors: Sequence[Tensor]) -> bool:
-        """Points the launches at these tensors, or returns False if they need another plan."""
-        if len(tensors) != len(self._addresses) or not self._guards.check(*tensors):
+    def _bind(self, addresses: np.ndarray) -> None:
+        self._addresses = addresses
+        for batch in self._batches:
+            batch.launch.bind(addresses[batch.slots])
+
+    def follow(self, layouts: Hashable, addresses: np.ndarray) -> bool:
+        """Points the launches at the tensors of this `survey`, or returns False if they need another plan."""
+        if layouts != self._layouts:
             return False
-        addresses = list(map(Tensor.data_ptr, tensors))
-        if addresses != self._addresses:
-            table = np.array(addresses, np.int64)
-            moved = table != self._table
+        if addresses.tobytes() != self._addresses.tobytes():
+            moved = addresses != self._addresses
             # Gradients move all the time. What is written may have come to overlap, and address 0 is freed memory.
-            if moved[self._written].any() or not table[moved].all():
+            if moved[self._written_slots].any() or not addresses[moved].all():
                 return False
-            self._addresses, self._table = addresses, table
-            for batch in self._batches:
-                batch.launch.bind(table[batch.slots])
+            self._bind(addresses)
         return True
 
     def run(self, tensors: Sequence[Tensor], numbers: Numbers, taken: Tensor | None = None) -> Tensor:

@@ -155,12 +155,17 @@ class BaseOptimizer(ProtocolOptimizer):
         if self.rows or type(None) in set(map(type, grads)) or len(set(map(id, params))) < len(params):
             params = [p for p in dict.fromkeys(params) if p.grad is not None and self.rows.get(p, True)]
             grads = list(map(_grad, params))
-        if not self._takes_sparse and any(map(attrgetter("is_sparse"), grads)):
+        # An elementwise update goes straight to `_run`, which notices a sparse gradient at no cost.
+        if not self.elementwise:
+            self._check_dense(grads)
+        return params, grads
+
+    def _check_dense(self, grads: Sequence[Tensor]) -> None:
+        if not self._takes_sparse and any(grad.layout != torch.strided for grad in grads):
             raise RuntimeError(
                 f"{type(self).__name__} does not support sparse gradients: build the embedding with sparse=False, "
                 "or give its weight to SGD or torch.optim.SparseAdam"
             )
-        return params, grads
 
     def _run(
         self,
@@ -185,6 +190,7 @@ class BaseOptimizer(ProtocolOptimizer):
         values = list(map(self.state.__getitem__, params))
         if runner is None or known != settings or not runner.follow(params, grads, values):
             self._check_group(group)
+            self._check_dense(grads or ())
             storages = [self._conformed(group, param) for param in params]
             runner = Runner(rule, states, storages, grads, self.rows)
             self._runners[rule, id(group), key] = copy.deepcopy(settings), runner

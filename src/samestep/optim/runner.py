@@ -12,6 +12,7 @@ from samestep.kernels.formats import Format, natural
 from samestep.kernels.kernel import Kernel, Numbers
 from samestep.kernels.plan import Job, Plan
 from samestep.kernels.rules import Rule
+from samestep.kernels.survey import survey
 from samestep.optim import shards
 from samestep.optim.state import State, Storage, real
 
@@ -73,7 +74,7 @@ class Runner:
             tensors = [*params, *(grads or ()), *chain.from_iterable(map(dict.values, values))]
         else:
             tensors = self._local_tensors(params, grads, values)
-        if fits := self._plan.follow(tensors):
+        if fits := self._plan.follow(*survey(tensors)):
             self._tensors = tensors
         return fits
 
