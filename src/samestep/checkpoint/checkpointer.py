@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import warnings
 from collections.abc import Iterator, Mapping
 from concurrent import futures
 from dataclasses import replace
@@ -14,7 +13,7 @@ from samestep.checkpoint.capture import capture
 from samestep.checkpoint.format import DamagedCheckpointError, Reader
 from samestep.checkpoint.overrides import Values, by_owner, initial_values, record
 from samestep.checkpoint.restore import open_checked, restore
-from samestep.checkpoint.run import Run, checked_extra, on_main, together
+from samestep.checkpoint.run import Run, checked_extra, on_main, together, warn
 from samestep.checkpoint.signals import StopRequest
 from samestep.checkpoint.writer import Destination, Staging, Write, new_token
 from samestep.workers.devices import under_ray
@@ -189,7 +188,7 @@ class Checkpointer:
 
     def _newest_whole(self) -> tuple[Reader | None, dict[Path, str]]:
         """The newest checkpoint that passes its checks, and what is wrong with each newer one."""
-        damaged = {}
+        damaged: dict[Path, str] = {}
         for name in on_main(self._workers, lambda: [path.name for path in store.checkpoints(self.directory).values()])[
             ::-1
         ]:
@@ -208,7 +207,7 @@ class Checkpointer:
     def _set_aside(damaged: dict[Path, str], used: Path) -> None:
         for path, fault in damaged.items():
             kept = store.set_aside(path)
-            warnings.warn(f"{fault}. Resuming from {used.name}; the damaged one is kept as {kept.name}", stacklevel=2)
+            warn(f"{fault}. Resuming from {used.name}; the damaged one is kept as {kept.name}")
 
     def _carry_on(self, manifest: dict[str, Any], overrides: Values) -> None:
         """Later checkpoints record the starting values in force: the stored run's, unless they were overridden."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from samestep.checkpoint.format import Reader
 from samestep.checkpoint.run import Run
 
 
@@ -28,8 +29,9 @@ def local_rows(tensor: Any) -> range | None:
     return range(start, min(start + share, rows))
 
 
-def distribute(local: Tensor, like: Any) -> Tensor:
-    """A DTensor sharded as `like` is, from this worker's rows."""
+def read_shard(reader: Reader, name: str, like: Any) -> Tensor:
+    """A stored tensor as a DTensor sharded as `like` is. Only this worker's rows are read."""
+    local = reader.view(name, local_rows(like)).clone()
     shape = torch.Size([*like.shape[:1], *local.shape[1:]])
     stride = torch.empty(shape, device="meta").stride()
     return sys.modules["torch.distributed.tensor"].DTensor.from_local(

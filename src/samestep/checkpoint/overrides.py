@@ -16,7 +16,9 @@ from samestep.checkpoint.run import Run, listing, state_of
 
 # These choose an implementation for the machine at hand, so the script's always hold.
 IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable", "backend")
-_NOT_OPTIONS = ("params", "param_names", "initial_lr", *IMPLEMENTATION)
+# These say how our optimizers store their state, and they convert what they load.
+STORAGE = ("state_dtype", "master_bits")
+_NOT_OPTIONS = ("params", "param_names", "initial_lr", *IMPLEMENTATION, *STORAGE)
 _SCHEDULER_PROGRESS = ("base_lrs", "last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i")
 
 # By the name of an optimizer or of an object in `extra`, then by key.

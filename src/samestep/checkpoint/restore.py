@@ -1,31 +1,31 @@
 """Loading: every worker checks the files and the fit first, and changes anything only once all have agreed."""
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from samestep.checkpoint import store
-from samestep.checkpoint.capture import optimizer_kind
-from samestep.checkpoint.format import Reader, row_count
-from samestep.checkpoint.layout import distribute, identity, is_dtensor, local_rows, parameter_names, plain_key
+from samestep.checkpoint.format import Reader
+from samestep.checkpoint.layout import (
+    identity,
+    is_dtensor,
+    plain_key,
+    read_shard,
+)
 from samestep.checkpoint.overrides import (
-    IMPLEMENTATION,
     Values,
     by_owner,
     changes,
     fixed_values,
     not_yet_applied,
-    override_groups,
     override_state,
 )
-from samestep.checkpoint.run import Run, checked_extra, listing, on_main, state_of, together
+from samestep.checkpoint.restore_optimizer import OptimizerLoad
+from samestep.checkpoint.run import Run, checked_extra, listing, mismatch, on_main, state_of, together, warn
 from samestep.checkpoint.tree import decode, encode, tensor_name
 from samestep.workers import Workers
 
@@ -45,15 +45,6 @@ def open_checked(workers: Workers, path: Path, *, models_only: bool = False) -> 
     return together(workers, check)
 
 
-def _mismatch(what: str, here: Any, stored: Any) -> str:
-    problems = []
-    if new := [name for name in here if name not in stored]:
-        problems.append(f"the checkpoint lacks {listing(new)}")
-    if old := [name for name in stored if name not in here]:
-        problems.append(f"the script lacks {listing(old)}")
-    return f"{what}: {', and '.join(problems)}" if problems else ""
-
-
 class Restore:
     """One worker's load of one checkpoint. Building it runs every check and changes nothing."""
 
@@ -64,7 +55,7 @@ class Restore:
         self.warnings: list[str] = []
         try:
             models = self._section("models", run.models)
-            if problem := _mismatch("models", run.models, run.models.keys() & models if models_only else models):
+            if problem := mismatch("models", run.models, run.models.keys() & models if models_only else models):
                 raise ValueError(f"{problem}. It holds {listing(models)}; name them with prepare_model(name=...)")
             self._loads += [self._model(f"model {name!r}", model, models[name]) for name, model in run.models.items()]
             if not models_only:
@@ -103,19 +94,18 @@ class Restore:
     def _decode(self, data: Any, fetch: Callable[[str], Tensor] | None = None) -> Any:
         return decode(data, fetch or self._reader.read, self._device)
 
-    def _sharded(self, name: str, like: Any) -> Tensor:
-        return distribute(self._reader.view(name, local_rows(like)).clone(), like)
-
     def _training_state(self, extra: dict[str, Any], overrides: Values) -> None:
         run = self._run
         optimizers = self._section("optimizers", run.optimizers)
-        if problem := _mismatch("optimizers", run.optimizers, optimizers):
+        if problem := mismatch("optimizers", run.optimizers, optimizers):
             raise ValueError(f"{problem}. To load only the weights, pass models_only=True")
         new_rates = {}
         for name, optimizer in run.optimizers.items():
-            groups = self._optimizer(f"optimizer {name!r}", optimizer, optimizers[name], overrides.get(name, {}))
+            load = OptimizerLoad(run, self._reader, name, optimizers[name], overrides.get(name, {}))
+            self._loads.append(load.apply)
+            self.warnings += load.warnings
             if "lr" in overrides.get(name, {}):
-                new_rates[id(optimizer)] = groups
+                new_rates[id(optimizer)] = load.groups
 
         parts, objects = self._section("parts", run.parts), self._section("extra", extra)
         for name in (name for name in run.parts if name in parts):
@@ -130,7 +120,7 @@ class Restore:
             override_state(item, state, overrides.get(name, {}), new_rates.get(id(getattr(item, "optimizer", None))))
             self._extra.append((item, state))
 
-        for problem in (_mismatch("the engine's state", run.parts, parts), _mismatch("extra", extra, objects)):
+        for problem in (mismatch("the engine's state", run.parts, parts), mismatch("extra", extra, objects)):
             if problem:
                 self.warnings.append(f"not restored from {self._reader.directory}, in {problem}")
         self._compare_settings(self._reader.manifest["settings"])
@@ -154,13 +144,15 @@ class Restore:
             return name
 
         encode(current, path, note)
-        read = self._reader.read
-        return lambda name: self._sharded(name, tensors[name]) if is_dtensor(tensors.get(name)) else read(name)
+        reader = self._reader
+        return lambda name: (
+            read_shard(reader, name, tensors[name]) if is_dtensor(tensors.get(name)) else reader.read(name)
+        )
 
     def _model(self, what: str, model: nn.Module, stored: dict[str, Any]) -> Callable[[], None]:
         state = model.state_dict(keep_vars=True)
         keys = {plain_key(model, key): key for key in state}
-        if problem := _mismatch(what, keys, stored):
+        if problem := mismatch(what, keys, stored):
             raise ValueError(problem)
         tied: dict[tuple[Any, ...], str] = {}
         tensors = {}
@@ -179,66 +171,12 @@ class Restore:
 
         def load() -> None:
             for key, name in tensors.items():
-                state[key] = self._sharded(name, state[key]) if is_dtensor(state[key]) else self._reader.view(name)
+                like = state[key]
+                state[key] = read_shard(self._reader, name, like) if is_dtensor(like) else self._reader.view(name)
             model.load_state_dict(state)
             state.clear()
 
         return load
-
-    def _optimizer(
-        self, what: str, optimizer: Optimizer, stored: dict[str, Any], overrides: dict[str, Any]
-    ) -> list[dict[str, Any]]:
-        """Check one optimizer and queue its load. Returns the param groups that it will have."""
-        if stored["kind"] != optimizer_kind(optimizer):
-            raise ValueError(
-                f"{what} is {optimizer_kind(optimizer)} here and {stored['kind']} in the checkpoint. "
-                "To load only the weights, pass models_only=True"
-            )
-        if len(stored["groups"]) != len(optimizer.param_groups):
-            raise ValueError(
-                f"{what} has {len(optimizer.param_groups)} param groups here and {len(stored['groups'])} in the "
-                "checkpoint. Add every group before loading; its parameters may stay frozen until they are needed"
-            )
-        names = parameter_names(self._run, optimizer)
-        indices = {parameter: index for index, parameter in enumerate(names)}
-        groups = []
-        for number, (live, saved) in enumerate(zip(optimizer.param_groups, stored["groups"], strict=True)):
-            here = dict.fromkeys(names[parameter] for parameter in live["params"])
-            if problem := _mismatch(f"{what}, param group {number}", here, dict.fromkeys(saved["params"])):
-                raise ValueError(problem)
-            kept = {key: live[key] for key in IMPLEMENTATION if key in live}
-            groups.append(
-                live | self._decode(saved["options"]) | kept | {"params": [indices[p] for p in live["params"]]}
-            )
-        override_groups(groups, overrides)
-
-        def load() -> None:
-            whole = self._decode(stored["other"])
-            for parameter, name in names.items():
-                if name in stored["state"] and self._run.rows.get(parameter, True):
-                    whole["state"][indices[parameter]] = self._parameter_state(parameter, stored["state"][name])
-            optimizer.load_state_dict({**whole, "param_groups": groups})
-
-        self._loads.append(load)
-        return groups
-
-    def _parameter_state(self, parameter: Tensor, stored: Any) -> Any:
-        """This worker's part of one parameter's optimizer state."""
-        direct = {tensor_name(value) for value in stored.values()} if isinstance(stored, dict) else set()
-
-        def fetch(name: str) -> Tensor:
-            shape = self._reader.tensors[name]["shape"]
-            if name not in direct or not shape or shape[0] != row_count(parameter.shape):
-                return self._reader.read(name)
-            if is_dtensor(parameter):
-                return self._sharded(name, parameter)
-            value = self._reader.view(name, self._run.rows.get(parameter))
-            if value.shape != parameter.shape:
-                return value.clone()
-            # torch's fused optimizers walk a weight and its state together, so channels_last must stay so.
-            return torch.empty_like(parameter, dtype=value.dtype, requires_grad=False).copy_(value)
-
-        return self._decode(stored, fetch)
 
 
 def _set_state(item: Any, state: Any) -> None:
@@ -261,7 +199,7 @@ def restore(
 
     def apply() -> None:
         for message in plan.warnings if run.workers.is_main else ():
-            warnings.warn(message, stacklevel=2)
+            warn(message)
         plan.apply()
 
     together(run.workers, apply)

@@ -1,8 +1,10 @@
 """What a checkpoint is taken of."""
 
+import sys
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -72,6 +74,24 @@ def listing(names: Iterable[Any], limit: int = 5) -> str:
     return (", ".join(map(str, names[:limit])) or "none") + more
 
 
+def mismatch(what: str, here: Any, stored: Any) -> str:
+    """The names that only the script has, or only the checkpoint. Empty if there are none."""
+    problems = []
+    if new := [name for name in here if name not in stored]:
+        problems.append(f"the checkpoint lacks {listing(new)}")
+    if old := [name for name in stored if name not in here]:
+        problems.append(f"the script lacks {listing(old)}")
+    return f"{what}: {', and '.join(problems)}" if problems else ""
+
+
+def warn(message: str) -> None:
+    """Warn at the script's own line, however deep in the library this is."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("samestep."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
+
+
 def portable(error: Exception) -> Exception:
     """An error with the same message that is sure to survive the trip to another worker."""
     if type(error).__module__.partition(".")[0] in ("builtins", "samestep"):
@@ -95,5 +115,4 @@ def together(workers: Workers, action: Callable[[], T]) -> T:
 
 def on_main(workers: Workers, action: Callable[[], T]) -> T:
     """Run `action` on the main worker, and give every worker its result or its error."""
-    result: T = workers.broadcast_object(together(workers, action if workers.is_main else lambda: None))
-    return result
+    return cast(T, workers.broadcast_object(together(workers, lambda: action() if workers.is_main else None)))

@@ -7,11 +7,11 @@ import os
 import re
 import shutil
 import time
-import warnings
 from pathlib import Path
 from typing import IO
 
 from samestep.checkpoint.format import DATA_FILE, FORMAT, MANIFEST, sync
+from samestep.checkpoint.run import warn
 
 LOCK_FILE = ".samestep-lock"
 PARTIAL_PREFIX = ".samestep-partial-"
@@ -145,7 +145,7 @@ def lock(directory: Path) -> IO[str]:
             return file
         except (OSError, AttributeError) as error:
             if getattr(error, "errno", None) not in (errno.EACCES, errno.EAGAIN):
-                warnings.warn(f"{directory} cannot be locked, so a second run on it would go unnoticed", stacklevel=2)
+                warn(f"{directory} cannot be locked, so a second run on it would go unnoticed")
                 return file
         if time.monotonic() > deadline:
             file.close()

@@ -1,0 +1,117 @@
+"""Check that a script takes the same steps on one worker, on several, and across a kill."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from samestep.cli.verify_compare import Change, Difference, History, first_difference
+from samestep.cli.verify_probe import START, Trial, read_records, run_script
+from samestep.workers.launch import launch
+
+_TOLERANCE_FP32, _TOLERANCE_16_BIT = 1e-3, 1e-1
+
+
+class ScriptError(Exception):
+    """The script could not be put to the test."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workers", type=int, default=2, metavar="N", help="how many to compare with one (default: 2)")
+    parser.add_argument("--steps", type=int, default=20, metavar="N", help="stop each run after N steps (default: 20)")
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        metavar="T",
+        help=f"the relative difference allowed between numbers of workers without bitwise=True "
+        f"(default: {_TOLERANCE_FP32} in fp32, otherwise {_TOLERANCE_16_BIT})",
+    )
+    parser.add_argument("script", metavar="SCRIPT", help="a Python file that trains with samestep.Engine")
+    parser.add_argument("args", metavar="ARGS", nargs=argparse.REMAINDER, help="the script's own arguments")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Returns 0 if all runs agree, 1 if they differ, and 2 if the script could not be tested."""
+    try:
+        if not Path(args.script).is_file():
+            raise ScriptError(f"{args.script} is not a file")
+        if args.workers < 2 or args.steps < 2:
+            raise ScriptError("--workers and --steps must be at least 2")
+        if args.tolerance is not None and not args.tolerance >= 0:
+            raise ScriptError("--tolerance must not be negative")
+        with tempfile.TemporaryDirectory(prefix="samestep-verify-") as scratch:
+            return 0 if _Verification(args, Path(scratch)).agrees() else 1
+    except ScriptError as error:
+        print(f"\nsamestep verify: {error}", file=sys.stderr)
+        return 2
+
+
+class _Verification:
+    """The trials of one script, each compared with the first."""
+
+    def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
+        self.args, self.scratch = args, scratch
+        # The same in every trial, since the number of threads decides the order of addition.
+        self.threads = int(os.environ.get("OMP_NUM_THREADS") or max(torch.get_num_threads() // args.workers, 1))
+        self.expected = self._trial("1 worker", "first")
+        if max(self.expected, default=START) == START:
+            raise ScriptError(f"{args.script} finished without taking a step with samestep.Engine")
+        self.facts, self.steps = self.expected[max(self.expected)][0].facts, max(self.expected) + 1
+        print(f"{self.steps} step(s) recorded")
+
+    def agrees(self) -> bool:
+        kill_after = self.steps // 2 if self.facts["checkpoints"] and self.steps > 1 else None
+        again = self._trial("1 worker again", "again", kill_after=kill_after)
+        steps = range(START, kill_after + 1 if kill_after else self.args.steps)
+        if not self._report("nothing", first_difference(self.expected, again, steps, None)):
+            print("Two plain runs differ, so there is nothing to compare the others with.")
+            return False
+        return all([self._resumes(kill_after), self._scales()])
+
+    def _resumes(self, kill_after: int | None) -> bool:
+        if kill_after is None:
+            reason = "it takes one step" if self.facts["checkpoints"] else "it never calls engine.checkpoint"
+            print(f"{'killed and resumed':<20}not tested, as {reason}")
+            return True
+        resumed = self._trial("killed and resumed", "again")
+        if (first := min(resumed.keys() - {START}, default=kill_after)) < kill_after:
+            print(f"DIFFERENT: it started again at step {first}, not {kill_after}")
+            print("    likely cause: unsaved state: the name of the checkpoint directory changes from run to run")
+            return False
+        return self._report(
+            "resume", first_difference(self.expected, resumed, range(kill_after, self.args.steps), None)
+        )
+
+    def _scales(self) -> bool:
+        tolerance = None if self.facts["bitwise"] else self.args.tolerance
+        if tolerance is None and not self.facts["bitwise"]:
+            tolerance = _TOLERANCE_FP32 if self.facts["precision"] == "fp32" else _TOLERANCE_16_BIT
+        several = self._trial(f"{self.args.workers} workers", "several", workers=self.args.workers)
+        difference = first_difference(self.expected, several, range(START, self.args.steps), tolerance)
+        return self._report("workers", difference, tolerance)
+
+    def _report(self, change: Change, difference: Difference | None, tolerance: float | None = None) -> bool:
+        if difference is not None:
+            print(difference.describe(change, self.facts))
+        elif tolerance is None:
+            print("the same, to the bit")
+        else:
+            print(f"the same, within {tolerance:g} (bitwise=True would make this an exact test)")
+        return difference is None
+
+    def _trial(self, title: str, checkpoints: str, *, workers: int = 1, kill_after: int | None = None) -> History:
+        print(f"{title:<20}", end="", flush=True)
+        output = Path(tempfile.mkdtemp(dir=self.scratch))
+        command = [self.args.script, *self.args.args]
+        trial = Trial(command, output, self.scratch / checkpoints, self.args.steps, self.threads, kill_after)
+        try:
+            launch(run_script, trial, workers=workers)
+        except Exception as error:
+            if kill_after is None or kill_after not in read_records(output, 0):
+                logs = "".join(log.read_text(errors="replace")[-2000:] for log in sorted(output.glob("log-*")))
+                raise ScriptError(f"the script failed ({title}):\n{logs}{error.__cause__ or error}") from None
+        records = [read_records(output, rank) for rank in range(workers)]
+        return {step: [own[step] for own in records if step in own] for step in records[0]}

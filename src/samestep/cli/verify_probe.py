@@ -1,0 +1,230 @@
+"""Runs a script, unmodified, with an engine that records each step and keeps checkpoints in a scratch directory."""
+
+import inspect
+import multiprocessing
+import os
+import pickle
+import runpy
+import signal
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import samestep
+from samestep.checkpoint import store
+from samestep.checkpoint.format import checksum
+from samestep.nested import children
+from samestep.workers import Workers
+
+SAMPLED_VALUES = 1024
+START = -1
+
+
+@dataclass
+class Trial:
+    """One execution of the script."""
+
+    command: list[str]
+    output: Path
+    checkpoints: Path
+    steps: int
+    threads: int
+    kill_after: int | None = None
+    """Save after this many steps, run one more, and die."""
+
+
+@dataclass
+class Record:
+    """What one worker saw of one step. The record of `START` holds the weights before the first."""
+
+    index: int
+    facts: dict[str, Any]
+    data: dict[int, list[int]] = field(default_factory=dict)
+    """A checksum of each sample, for each field of the batch."""
+    hyperparameters: dict[str, Any] = field(default_factory=dict)
+    losses: list[float] = field(default_factory=list)
+    checksums: dict[str, int] = field(default_factory=dict)
+    samples: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+def read_records(output: Path, rank: int) -> dict[int, Record]:
+    """The records that one worker of a trial has left, by step."""
+    records = (pickle.loads(file.read_bytes()) for file in output.glob(f"record-{rank}-*"))
+    return {record.index: record for record in sorted(records, key=lambda record: record.index)}
+
+
+def _bytes_checksum(tensor: Tensor) -> int:
+    return checksum(tensor.detach().to_dense().cpu().contiguous()) if tensor.numel() else 0
+
+
+def _fields(batch: Any) -> Iterator[list[int]]:
+    """For each field of a batch, its samples' checksums. Objects that hide their contents are passed over."""
+    if isinstance(batch, np.ndarray) and batch.dtype.kind in "biuf":
+        batch = torch.from_numpy(np.array(batch))
+    items = children(batch)
+    if isinstance(batch, Tensor):
+        if batch.dim() and not batch.is_nested:
+            yield [_bytes_checksum(row.clone()) for row in batch]
+    elif items and all(isinstance(item, str) for item in items):
+        yield [zlib.crc32(item.encode(errors="replace")) for item in items]
+    else:
+        for item in items or ():
+            yield from _fields(item)
+
+
+class _WatchedStep:
+    """A step that notes the micro-batches of the first pass over it."""
+
+    def __init__(self, step: Any, engine: Any, record: Record) -> None:
+        self._step, self._engine, self._record, self._passes = step, engine, record, 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._step, name)
+
+    def __len__(self) -> int:
+        return len(self._step)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._passes += 1
+        first = self._passes == 1
+        for batch in self._step:
+            for place, samples in enumerate(_fields(batch) if first and not self._engine.is_filler else ()):
+                self._record.data.setdefault(place, []).extend(samples)
+            yield batch
+
+
+def recording_engine(trial: Trial) -> type:
+    """A subclass of `Engine` for one trial. It relies on nothing but the public methods."""
+    engine_class: Any = samestep.Engine
+
+    def scratch(path: store.StrPath) -> Path:
+        return trial.checkpoints.joinpath(*store.absolute(path).resolve().parts[1:])
+
+    class Engine(engine_class):
+        def __init__(self, *, seed: int | None = None, **options: Any) -> None:
+            # A script that leaves the seed to chance is tested on one draw.
+            super().__init__(seed=0 if seed is None else seed, **options)
+            self.__facts = {"precision": "fp32", "bitwise": False, "strategy": "auto", **options, "loaders": {}}
+            self.__models: dict[str, nn.Module] = {}
+            self.__record: Record | None = None
+            self.__directory: Path | None = None
+            self.__done: int | None = None
+
+        def prepare_model(self, model: nn.Module, **options: Any) -> Any:
+            prepared = super().prepare_model(model, **options)
+            self.__models[options.get("name") or f"model{len(self.__models) or ''}"] = prepared
+            return prepared
+
+        def prepare_data_loader(self, loader: Any, **options: Any) -> Any:
+            prepared = super().prepare_data_loader(loader, **options)
+            self.__facts["loaders"][id(prepared)] = options
+            return prepared
+
+        def checkpoint(self, directory: store.StrPath, **options: Any) -> Any:
+            self.__directory = scratch(directory)
+            return super().checkpoint(self.__directory, **{**options, "every": trial.kill_after})
+
+        def save(self, path: store.StrPath, **options: Any) -> Any:
+            return super().save(scratch(path), **options)
+
+        def load(self, path: store.StrPath, **options: Any) -> Any:
+            return super().load(scratch(path) if scratch(path).exists() else path, **options)
+
+        def steps(self, loader: Any, **options: Any) -> Iterator[Any]:
+            self.__facts["loader"] = self.__facts["loaders"].get(id(loader), {})
+            for step in super().steps(loader, **{**options, "progress": False}):
+                self.__record = self.__begin(step.index)
+                try:
+                    yield _WatchedStep(step, self, self.__record)
+                finally:
+                    record, self.__record = self.__record, None
+                self.__end(record)
+
+        def step(self, *optimizers: Any, **options: Any) -> Any:
+            record = self.__record or self.__begin(self.__done or 0)
+            for number, optimizer in enumerate(optimizers):
+                for place, group in enumerate(optimizer.param_groups):
+                    where = f"group {place} of optimizer {len(record.losses) + number}"
+                    for key, value in group.items():
+                        if isinstance(value, float | tuple) or (isinstance(value, Tensor) and value.numel() == 1):
+                            value = value.item() if isinstance(value, Tensor) else value
+                            record.hyperparameters[f"{key} in {where}"] = value
+            result = super().step(*optimizers, **options)
+            record.losses.append(float(result.loss))
+            if self.__record is None:  # A plain loop, in which each update is a step.
+                self.__end(record)
+            return result
+
+        def __begin(self, index: int) -> Record:
+            facts = {key: self.__facts[key] for key in ("precision", "bitwise", "strategy")}
+            loader: dict[str, Any] = self.__facts.get("loader") or next(iter(self.__facts["loaders"].values()), {})
+            facts |= {key: loader.get(key) for key in ("micro_batch_size", "batch_size_is", "shard")}
+            facts["checkpoints"] = self.__directory is not None
+            if self.__done is None:
+                self.__write(Record(START, facts))
+            return Record(index, facts)
+
+        def __end(self, record: Record) -> None:
+            self.__write(record)
+            self.__done = record.index + 1
+            if trial.kill_after is not None and self.__done > trial.kill_after and self.__directory is not None:
+                deadline = time.monotonic() + 600
+                while trial.kill_after not in store.checkpoints(self.__directory) and time.monotonic() < deadline:
+                    time.sleep(0.01)
+                os.kill(os.getpid(), signal.SIGKILL)
+            if self.__done >= trial.steps:
+                raise _EnoughSteps
+
+        def __write(self, record: Record) -> None:
+            for name, model in self.__models.items():
+                for key, value in self.full_state_dict(model).items():
+                    if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+                        flat = value.detach().to_dense().flatten()
+                        flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
+                        record.checksums[f"{name}.{key}"] = _bytes_checksum(flat)
+                        sample = flat[:: max(len(flat) // SAMPLED_VALUES, 1) | 1]
+                        record.samples[f"{name}.{key}"] = sample.cpu().double().numpy().copy()
+            (trial.output / f"record-{self.rank}-{record.index}").write_bytes(pickle.dumps(record))
+
+    return Engine
+
+
+class _EnoughSteps(BaseException):
+    """Ends the script, past any `except Exception` in it."""
+
+
+def _launch_here(fn: Callable[..., Any], *args: Any, **options: Any) -> list[Any]:
+    """Stands in for `samestep.launch`: the workers exist already, and each is running the script."""
+    return Workers.join().all_gather_object(fn(*args))
+
+
+def run_script(trial: Trial) -> None:
+    """Run the script in this worker as `python` would, with its output in a file."""
+    with (trial.output / f"log-{os.environ.get('RANK', 0)}").open("wb") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    os.environ["OMP_NUM_THREADS"] = str(trial.threads)
+    torch.set_num_threads(trial.threads)
+    # Being spawned has made that this process's way to start loader processes too.
+    multiprocessing.set_start_method(None, force=True)
+    engine = recording_engine(trial)
+    for module in (samestep, inspect.getmodule(samestep.Engine)):
+        vars(module)["Engine"] = engine
+    vars(samestep)["launch"] = _launch_here
+    sys.argv = list(trial.command)
+    sys.path.insert(0, str(Path(trial.command[0]).resolve().parent))
+    try:
+        runpy.run_path(trial.command[0], run_name="__main__")
+    except _EnoughSteps:
+        pass
+    except SystemExit as stop:
+        if stop.code:
+            raise RuntimeError(f"the script exited with {stop.code!r}") from stop
