@@ -1,5 +1,9 @@
-"""The same training step on one worker or many and across a crash."""
+"""The same training step on one worker or many and across a crash, with optimizers at memory speed."""
 
+from samestep import optim
+from samestep.engine import Engine
+from samestep.training.result import StepResult
+from samestep.training.step import Step
 from samestep.workers.launch import launch
 
-__all__ = ["launch"]
+__all__ = ["Engine", "Step", "StepResult", "launch", "optim"]

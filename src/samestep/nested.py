@@ -2,8 +2,11 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from types import ModuleType
 from typing import Any
+
+import torch
 
 
 def children(value: Any) -> list[Any] | None:
@@ -46,3 +49,20 @@ def map_leaves(fn: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bo
         return fn(value)
     items = children(value)
     return value if items is None else rebuild(value, [map_leaves(fn, item, is_leaf) for item in items])
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """Every tensor that `value` holds, in containers or in the attributes of objects."""
+    seen: dict[int, Any] = {}
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif not isinstance(value, type | ModuleType):
+            pending += children(value) or []
+            pending += getattr(value, "__dict__", {}).values()
+            pending += [getattr(value, slot, None) for slot in getattr(value, "__slots__", ())]

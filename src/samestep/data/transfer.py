@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from samestep.nested import children, map_leaves
+from samestep.nested import map_leaves, tensors_in
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -52,23 +52,6 @@ def prefetched(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
         return (to_device(batch, device) for batch in batches)
     copies = (batch if isinstance(batch, Copy) else Copy(batch, device) for batch in batches)
     return (current.result() for current, _ in pairwise(chain(copies, [None])) if current is not None)
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """Every tensor that `value` holds, in containers or in the attributes of objects."""
-    seen: dict[int, Any] = {}
-    pending = [value]
-    while pending:
-        value = pending.pop()
-        if id(value) in seen:
-            continue
-        seen[id(value)] = value
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif not isinstance(value, type | type(torch)):
-            pending += children(value) or []
-            pending += getattr(value, "__dict__", {}).values()
-            pending += [getattr(value, slot, None) for slot in getattr(value, "__slots__", ())]
 
 
 @functools.cache

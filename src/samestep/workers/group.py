@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,13 @@ from samestep.workers.devices import choose_devices
 from samestep.workers.rendezvous import start_process_group
 
 T = TypeVar("T")
+
+
+def worker_range(items: int, rank: int, world_size: int) -> range:
+    """This worker's contiguous run of `items`. Lower ranks get the odd ones, so the main worker is never idle."""
+    each, odd = divmod(items, world_size)
+    start = rank * each + min(rank, odd)
+    return range(start, start + each + (rank < odd))
 
 
 def wait(work: Any) -> None:
@@ -78,6 +86,10 @@ class Workers:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    def alone(self) -> "Workers":
+        """This worker as a run of its own."""
+        return Workers(0, self.local_rank, 1, self.devices)
+
     @cached_property
     def host_group(self) -> dist.ProcessGroup:
         """For what the host knows: using it never waits for a GPU."""
@@ -92,20 +104,29 @@ class Workers:
         """A fresh gloo group of all workers. All must call this together."""
         return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=self.timeout))
 
+    def all_gather_bytes(self, own: bytes) -> list[bytes]:
+        """Every worker's bytes, by rank. All must give equally many.
+
+        Small agreements are built on this, since gloo's all-gather takes a third of the time of its all-reduce.
+        """
+        if self.world_size == 1:
+            return [own]
+        rows = torch.empty(self.world_size, len(own), dtype=torch.uint8)
+        sent = torch.frombuffer(bytearray(own), dtype=torch.uint8)
+        wait(dist.all_gather(list(rows.unbind()), sent, group=self.host_group, async_op=True))
+        return [row.tobytes() for row in rows.numpy()]
+
     def all_gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
         """Every worker's numbers, by rank. All must give equally many."""
-        if self.world_size == 1:
-            return [list(numbers)]
-        return self._all_gather(torch.tensor(numbers, dtype=torch.float64)).tolist()
+        return [array("d", row).tolist() for row in self.all_gather_bytes(array("d", numbers).tobytes())]
 
     def all_gather_object(self, value: T) -> list[T]:
         """Every worker's value, by rank."""
         if self.world_size == 1:
             return [value]
-        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        sizes = [int(size) for (size,) in self.all_gather_numbers([len(own)])]
-        rows = self._all_gather(torch.nn.functional.pad(own, (0, max(sizes) - len(own))))
-        return [pickle.loads(row[:size].numpy().data) for row, size in zip(rows, sizes, strict=True)]
+        own = pickle.dumps(value)
+        longest = int(max(size for (size,) in self.all_gather_numbers([len(own)])))
+        return [pickle.loads(row) for row in self.all_gather_bytes(own.ljust(longest))]  # pickle ignores the padding
 
     def broadcast_object(self, value: T, source: int = 0) -> T:
         """One worker's value, by default the main one's."""
@@ -126,11 +147,6 @@ class Workers:
         yield
         if self.is_main:
             self.barrier()
-
-    def _all_gather(self, own: torch.Tensor) -> torch.Tensor:
-        rows = own.new_empty(self.world_size, len(own))
-        wait(dist.all_gather(list(rows), own, group=self.host_group, async_op=True))
-        return rows
 
 
 def _default_backend(device: torch.device) -> str:

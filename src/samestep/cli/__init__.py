@@ -1,0 +1,23 @@
+"""The `samestep` command."""
+
+import argparse
+import importlib
+from collections.abc import Sequence
+
+_COMMANDS = ("demo", "verify", "inspect", "export")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="samestep", description="Try samestep, test a script, or open a checkpoint.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name in _COMMANDS:
+        module = importlib.import_module(f"samestep.cli.{name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args)
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,125 @@
+"""Train a small character-level GPT on real text."""
+
+import argparse
+import codecs
+import hashlib
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+
+import samestep
+from samestep import kernels
+from samestep.cli.gpt import GPT, Corpus, next_character_loss, python_documentation
+from samestep.optim import AdamW
+
+_WARM_UP = 20
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--text", type=Path, metavar="FILE", help="train on this text, not on Python's documentation")
+    parser.add_argument("--workers", type=_at_least(1), default=2, metavar="N", help="default: %(default)s")
+    parser.add_argument("--steps", type=_at_least(1), metavar="N", help="default: 600, or 150 with --plot")
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="train three times (on one worker, on --workers, and killed and resumed) and draw the losses",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        text = python_documentation() if args.text is None else read_text(args.text)
+        Corpus.check(text)
+        if args.plot is not None:
+            from samestep.cli import demo_plot
+
+            return demo_plot.compare(text, args.workers, args.steps or 150, args.plot)
+        steps = args.steps or 600
+        # Named for what decides the result, so that another text or length starts afresh. The workers do not.
+        directory = Path("runs", f"demo-{steps}-{hashlib.sha256(text.encode()).hexdigest()[:8]}")
+        samestep.launch(show, text, steps, directory, workers=args.workers)
+    except (OSError, ValueError, RuntimeError) as error:
+        print(f"samestep demo: {error}", file=sys.stderr)
+        return 1
+    except SystemExit:
+        print("Stopped. Run the same command to go on, with any number of --workers.", file=sys.stderr)
+        raise
+    return 0
+
+
+def read_text(path: Path) -> str:
+    """A text file in UTF-8, or in the encoding that its byte-order mark names, with any line ends."""
+    data = path.expanduser().read_bytes()
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not {error.encoding} text (at byte {error.start}): save it as UTF-8") from None
+    if "\0" in text:
+        raise ValueError(f"{path} has zero bytes, so it is binary or unmarked UTF-16: save it as UTF-8 text")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def train(
+    engine: samestep.Engine,
+    corpus: Corpus,
+    steps: int,
+    directory: Path,
+    on_step: Callable[[int, float], None] | None = None,
+) -> tuple[GPT, float]:
+    """Trains, or goes on from a checkpoint. Returns the model and its held-out loss."""
+    model = engine.prepare_model(GPT(len(corpus.alphabet), dropout=0.05))
+    optimizer = engine.prepare_optimizer(AdamW(model.parameters(), lr=5e-3, betas=(0.9, 0.99)))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / _WARM_UP, 0.55 + 0.45 * math.cos(math.pi * step / steps))
+    )
+    loader = engine.prepare_data_loader(DataLoader(corpus.train, batch_size=32, shuffle=True), micro_batch_size=8)
+    held_out = engine.prepare_data_loader(DataLoader(corpus.held_out, batch_size=64), name="held_out")
+    if done := engine.checkpoint(directory, every=25, extra={"scheduler": scheduler}):
+        engine.print(f"Resumed at step {done} of {steps}, from {directory}")
+
+    for step in engine.steps(loader, max_steps=steps):
+        for codes, targets in step:
+            engine.backward(next_character_loss(model, codes, targets), weight=targets.numel())
+        result = engine.step(optimizer, clip_norm=1.0)
+        scheduler.step()
+        if on_step is not None:
+            on_step(step.index, result.loss)
+
+    model.eval()
+    with torch.no_grad():
+        losses = [engine.gather(next_character_loss(model, x, y, per_sample=True)) for x, y in held_out]
+    return model, torch.cat(losses).mean().item()
+
+
+def show(text: str, steps: int, directory: Path) -> None:
+    engine = samestep.Engine(seed=0, bitwise=True)
+    corpus = Corpus(text)
+    workers = "1 worker" if engine.world_size == 1 else f"{engine.world_size} workers"
+    engine.print(f"Training a GPT on {len(text):,} characters, on {workers}. Ctrl-C saves and stops.")
+    engine.print(f"AdamW kernel: {kernels.describe(engine.device)}")
+    model, loss = train(engine, corpus, steps, directory)
+    engine.print(f"Held-out loss: {loss:.4f} (guessing gives {math.log(len(corpus.alphabet)):.4f})")
+    if engine.is_main:
+        sample = model.generate(engine.to_device(corpus.held_out[0][0][:24]), 300)
+        print(f"Sample:\n\n{corpus.decode(sample)}\n")
+
+
+def _at_least(lowest: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"must be at least {lowest}, not {text}")
+        return int(text)
+
+    return count

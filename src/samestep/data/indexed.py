@@ -1,0 +1,139 @@
+"""Shares of a map-style dataset: every worker runs the user's sampler, and fetches only its own samples."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from samestep.data import processes
+from samestep.data.batches import Rows, fingerprint
+from samestep.data.seeds import origin, seed_at, seed_host
+from samestep.data.share import Cutter, Place, Share, unchanged, with_last
+
+
+def samplers_of(loader: DataLoader) -> list[Any]:
+    """The loader's samplers and those that they wrap."""
+    found: list[Any] = []
+    for sampler in (loader.batch_sampler, loader.sampler):
+        while sampler is not None and not any(sampler is other for other in found):
+            found.append(sampler)
+            sampler = getattr(sampler, "sampler", None)
+    return found
+
+
+def generators_of(loader: DataLoader) -> list[torch.Generator]:
+    """The generators that the user gave the loader's samplers."""
+    found = (getattr(sampler, "generator", None) for sampler in samplers_of(loader))
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+class Task(NamedTuple):
+    """One step's indices, on their way to whichever process fetches them."""
+
+    parts: list[Any]
+    seed: int
+    after: Place
+
+
+@dataclass
+class Fetcher:
+    """Turns a task into a share, in this process or in a loader process."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    batched: bool
+    cutter: Cutter
+
+    def __getitem__(self, task: Task) -> tuple[Share, Place]:
+        check = task.after.fingerprint or 0
+        if self.batched:
+            return self.cutter.take(task.parts, self._fetch, task.seed, check), task.after
+        seed_host(seed_at(task.seed, 0, 0, 0 if self.cutter.shard else self.cutter.rank))
+        parts = [Rows(self.collate_fn(self.dataset[index])) for index in task.parts]
+        return self.cutter.take(parts, unchanged, task.seed, check), task.after
+
+    def _fetch(self, indices: list[Any]) -> Any:
+        if getattr(self.dataset, "__getitems__", None):
+            return self.collate_fn(self.dataset.__getitems__(indices))
+        return self.collate_fn([self.dataset[index] for index in indices])
+
+
+class Tasks:
+    """The sampler of our inner loader: the tasks of the epoch that was opened last."""
+
+    def __init__(self) -> None:
+        self.pending: Iterator[Task] = iter(())
+
+    def __iter__(self) -> Iterator[Task]:
+        return self.pending
+
+
+class Indexed:
+    """Reads epochs of a map-style loader."""
+
+    def __init__(self, user: DataLoader, cutter: Cutter, generator_seeds: list[int]) -> None:
+        self._user = user
+        self._generator_seeds = generator_seeds
+        self._fetcher = Fetcher(user.dataset, user.collate_fn, user.batch_sampler is not None, cutter)
+        self._tasks = Tasks()
+        self._inner = processes.loader_like(user, self._fetcher, sampler=self._tasks)
+
+    def read(self, seed: int, purpose: str, start: Place) -> Iterator[tuple[Share, Place]]:
+        """The rest of an epoch: each share, and the place after it."""
+        tasks = _tasks(self._user, self._fetcher.cutter, list(self._generator_seeds), seed, purpose, start)
+        if not self._user.num_workers and not self._user.pin_memory:
+            return map(self._fetcher.__getitem__, tasks)
+        self._tasks.pending = tasks
+        return processes.start(self._inner)
+
+
+def _tasks(
+    user: DataLoader, cutter: Cutter, generator_seeds: list[int], seed: int, purpose: str, start: Place
+) -> Iterator[Task]:
+    steps = with_last(cutter.group(_sample(user, generator_seeds, origin(seed, f"{purpose} order"), start.epoch)))
+    if start.batches:
+        passed = next(islice(steps, start.batches - 1, None), None)
+        if start.fingerprint is not None and (passed is None or fingerprint(passed[0]) != start.fingerprint):
+            warnings.warn(
+                f"the sampler gives epoch {start.epoch} another order than before, so the run goes on with other "
+                "batches than it would have: let it draw only from torch's, NumPy's or Python's global generator, "
+                "or seed its own in a set_epoch method",
+                stacklevel=2,
+            )
+    draws = origin(seed, f"{purpose} samples")
+    for batch, (parts, last) in enumerate(steps, start.batches):
+        yield Task(parts, seed_at(draws, batch, start.epoch), Place(start.epoch, batch + 1, last, fingerprint(parts)))
+
+
+def _sample(user: DataLoader, generator_seeds: list[int], start: int, epoch: int) -> Iterator[Any]:
+    """The user's batches of indices. A sampler may draw at any yield, so each one has its own seed."""
+    for sampler in samplers_of(user):
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+    generators = list(zip(generators_of(user), generator_seeds, strict=True))
+    batched = user.batch_sampler is not None
+    batches: Iterator[Any] | None = None
+    end = object()
+    drawn = 0
+    while True:
+        seed_host(seed_at(start, drawn, epoch))
+        states = [generator.get_state() for generator, _ in generators]
+        for generator, generator_seed in generators:
+            generator.manual_seed(seed_at(generator_seed, drawn, epoch))
+        if batches is None:
+            batches = iter(user.batch_sampler if user.batch_sampler is not None else user.sampler)
+        indices = next(batches, end)
+        for (generator, _), state in zip(generators, states, strict=True):
+            generator.set_state(state)
+        if indices is end:
+            return
+        drawn += 1
+        if not batched:
+            yield indices
+        elif listed := (indices.tolist() if isinstance(indices, torch.Tensor | np.ndarray) else list(indices)):  # type: ignore[call-overload]
+            yield listed

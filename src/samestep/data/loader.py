@@ -1,0 +1,255 @@
+"""The loader that `Engine.prepare_data_loader` returns."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from samestep.data.indexed import Indexed, generators_of, samplers_of
+from samestep.data.seeds import Generators
+from samestep.data.share import Cutter, MicroBatch, Place, Share, with_last
+from samestep.data.streams import Streamed, stateful_kind
+from samestep.data.transfer import Copy, has_streams, prefetched, to_device
+from samestep.data.uneven import aligned
+from samestep.workers import Workers
+
+
+def choose_cutter(
+    loader: DataLoader, workers: Workers, micro_batch_size: int | None, batch_size_is: str, shard: bool | None
+) -> Cutter:
+    """Checks the arguments of `prepare_data_loader`, and settles how this worker takes its share."""
+    if not isinstance(loader, DataLoader):
+        raise TypeError(
+            f"prepare_data_loader needs a torch DataLoader, not {type(loader).__name__}: wrap the data in one"
+        )
+    if type(loader).__iter__ is not (stateful_kind(loader) or DataLoader).__iter__:
+        raise TypeError(
+            f"{type(loader).__name__} has its own __iter__, which a prepared loader would bypass: "
+            "move that work into the dataset, the collate_fn or the loop, and pass a plain DataLoader"
+        )
+    if batch_size_is not in ("global", "per_worker"):
+        raise ValueError(f"batch_size_is={batch_size_is!r} is unknown: use 'global' or 'per_worker'")
+    if micro_batch_size is not None and (type(micro_batch_size) is not int or micro_batch_size < 1):
+        raise ValueError(f"micro_batch_size={micro_batch_size!r} must be a whole number of samples, at least 1")
+    distributed = any(isinstance(each, DistributedSampler) and each.num_replicas > 1 for each in samplers_of(loader))
+    if shard and distributed:
+        raise ValueError("shard=True would split what the DistributedSampler has split already: drop one of the two")
+    if shard is None and workers.world_size > 1 and isinstance(loader.dataset, IterableDataset):
+        raise ValueError(
+            "on several workers an iterable dataset needs shard=: True if every worker reads the same stream and "
+            "should keep its part, False if the dataset gives each worker other samples by itself"
+        )
+    if loader.num_workers and not getattr(loader, "in_order", True):
+        warnings.warn("in_order=False is ignored: workers must agree on the order of batches", stacklevel=3)
+    shard = not distributed if shard is None else shard
+    per_worker = batch_size_is == "per_worker"
+    return Cutter(workers.rank, workers.world_size, micro_batch_size, shard, per_worker, loader.drop_last, fills=False)
+
+
+class Loader:
+    """Gives each worker its share of the user's batches. Other attributes are those of the user's `DataLoader`.
+
+    Training (`Engine.steps`) and plain loops keep separate places, so a look at the data never moves the training.
+    """
+
+    def __init__(
+        self,
+        user: DataLoader,
+        name: str,
+        cutter: Cutter,
+        workers: Workers,
+        generators: Generators,
+        visit: Callable[[MicroBatch, float], AbstractContextManager[None]],
+        *,
+        fills_steps: bool,
+        device: torch.device | None,
+        prefetch: bool,
+    ) -> None:
+        self.user = user
+        self.name = name
+        self.cutter = cutter
+        self.place = Place()
+        self.plain_epochs = 0
+        self._plain_place: Place | None = None
+        self._plain_resume: Place | None = None
+        self._restored = False
+        self._workers, self._generators, self._visit = workers, generators, visit
+        self._device = device
+        self._prefetch = prefetch and device is not None and has_streams(device)
+        self._fills = {"steps": fills_steps, "plain": True}
+        seeds = [generator.initial_seed() for generator in generators_of(user)]
+        self._generator_seeds = workers.broadcast_object(seeds)
+        self._sources = {loop: self._source(replace(cutter, fills=fills)) for loop, fills in self._fills.items()}
+        lengths = workers.all_gather_object(_length(user))
+        self._longest = None if None in lengths else max(lengths)  # type: ignore[type-var]
+
+    def __len__(self) -> int:
+        """The steps in an epoch."""
+        batches = len(self.user) if self.cutter.shard or self._longest is None else self._longest
+        return batches // self.cutter.parts if self.cutter.drop_last else -(-batches // self.cutter.parts)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "user":
+            raise AttributeError(name)
+        return getattr(self.user, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        """This worker's share of each batch of a new epoch, or a filler where it has none."""
+        if self.cutter.micro_batch_size is not None:
+            raise TypeError(
+                "a loader with micro_batch_size gives steps, not batches: "
+                "write `for step in engine.steps(loader): for batch in step: ...`"
+            )
+        return self._plain_epoch()
+
+    def check_bitwise(self) -> None:
+        """Refuses to train where the micro-batches would depend on the number of workers."""
+        if self.cutter.micro_batch_size is None:
+            size = self._batch_size() or "the batch size"
+            raise ValueError(f"bitwise=True needs micro_batch_size: pass a divisor of {size} to prepare_data_loader")
+        if self.cutter.world_size > 1 and (self.cutter.per_worker or not self.cutter.shard):
+            warnings.warn(
+                "with batch_size_is='per_worker' or shard=False the batches depend on the number of workers, so "
+                f"bitwise=True gives the same bits only on {self.cutter.world_size}",
+                stacklevel=3,
+            )
+
+    def training_epoch(self) -> Iterator[tuple[Share, Place]]:
+        """The shares from `place` to the end of its epoch, or of the next, each with the place after it."""
+        if self.place.ended and self._restored:
+            # Reaching the end once more brings a sampler or stream to where the unbroken run left it.
+            for _ in self._read("steps", self.place):
+                break
+        self._restored = False
+        return self._read("steps", Place(self.place.epoch + 1) if self.place.ended else self.place)
+
+    def on_device(self, micro_batches: list[Any]) -> Iterator[Any]:
+        if self._device is None:
+            return iter(micro_batches)
+        if self._prefetch:
+            return prefetched(micro_batches, self._device)
+        return (to_device(micro_batch, self._device) for micro_batch in micro_batches)
+
+    def _plain_epoch(self) -> Iterator[Any]:
+        start, self._plain_resume = self._plain_resume or Place(self.plain_epochs), None
+        self.plain_epochs = start.epoch + 1
+        rank = self._workers.rank
+        with self._generators.borrowed():
+            try:
+                for share, after in self._read("plain", start):
+                    self._plain_place = after
+                    (batch,) = self.on_device(share.micro_batches or share.filler)
+                    place = sum(share.counts[:rank])
+                    self._generators.visit(f"plain {self.name}", after.batches, start.epoch, place)
+                    micro_batch = MicroBatch(share, sum(share.sizes), place, not share.sizes, is_last=True)
+                    with self._visit(micro_batch, self._batch_size() or 1):
+                        yield batch
+            finally:
+                self._plain_place = None
+
+    def _source(self, cutter: Cutter) -> Indexed | Streamed:
+        if isinstance(self.user.dataset, IterableDataset):
+            return Streamed(self.user, cutter)
+        return Indexed(self.user, cutter, self._generator_seeds)
+
+    def _read(self, loop: str, start: Place) -> Iterator[tuple[Share, Place]]:
+        # The training order must not depend on which other loaders were prepared, as a default name does.
+        purpose = loop if loop == "steps" else f"{loop} {self.name}"
+        shares = self._sources[loop].read(self._generators.seed, purpose, start)
+        if not self.cutter.shard:
+            shares = aligned(shares, start, self._workers, self._fills[loop])
+        if self._prefetch:
+            shares = (item for item, _ in with_last(map(self._start_copy, shares)))
+        empty = start.batches == 0
+        for share, place in shares:
+            if empty and loop == "steps" and start.epoch == 0:
+                self._warn_if_idle(share)
+            empty = False
+            yield share, place
+        if empty:
+            raise ValueError(
+                f"loader {self.name!r} gave no batch in epoch {start.epoch}: its dataset is empty, has fewer samples "
+                "than a batch with drop_last=True, or can be read only once"
+            )
+
+    def _warn_if_idle(self, share: Share) -> None:
+        if self.cutter.shard and self._batch_size() and not all(share.counts) and self._workers.is_main:
+            warnings.warn(
+                f"{share.counts.count(0)} of {len(share.counts)} workers have nothing to do: a batch of "
+                f"{share.samples} makes only {sum(share.counts)} micro-batches. Lower micro_batch_size, or use "
+                "fewer workers",
+                stacklevel=2,
+            )
+
+    def _start_copy(self, item: tuple[Share, Place]) -> tuple[Share, Place]:
+        share, place = item
+        assert self._device is not None
+        ahead = [Copy(micro_batch, self._device) for micro_batch in share.micro_batches[:1]]
+        return share._replace(micro_batches=ahead + share.micro_batches[1:]), place
+
+    def _batch_size(self) -> int | None:
+        size = self.user.batch_size or getattr(self.user.batch_sampler, "batch_size", None)
+        if not isinstance(size, int):
+            return None
+        return size * (self.cutter.parts if self.cutter.shard else self.cutter.world_size)
+
+    @property
+    def per_worker(self) -> bool:
+        """Whether the saved place is each worker's own."""
+        return not self.cutter.shard and (self.place != Place() or self._unfinished_plain() is not None)
+
+    def state_dict(self) -> dict[str, Any]:
+        plain = self._unfinished_plain()
+        return {
+            "place": self.place._asdict(),
+            "plain_epochs": self.plain_epochs,
+            "plain_place": None if plain is None else plain._asdict(),
+            "generator_seeds": self._generator_seeds,
+            "layout": self._layout(),
+        }
+
+    def check_state(self, state: dict[str, Any]) -> None:
+        if Place(**state["place"]) == Place() and state["plain_place"] is None:
+            return  # Nothing had been read that a change could invalidate.
+        for what, now in self._layout().items():
+            if (stored := state["layout"].get(what)) == now:
+                continue
+            change = f"loader {self.name!r} had {what} {stored} in the checkpoint, and has {now} now"
+            if what == "micro_batch_size":
+                warnings.warn(f"{change}: dropout, augmentation and BatchNorm will differ from here on", stacklevel=2)
+            else:
+                raise ValueError(f"{change}: go back to {stored}, or start a new run from load(path, models_only=True)")
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.place = Place(**state["place"])
+        self.plain_epochs = state["plain_epochs"]
+        self._plain_resume = state["plain_place"] and Place(**state["plain_place"])
+        if len(state["generator_seeds"]) == len(self._generator_seeds):
+            self._generator_seeds[:] = state["generator_seeds"]
+        self._restored = True
+
+    def _unfinished_plain(self) -> Place | None:
+        place = self._plain_place or self._plain_resume
+        return None if place is None or place.ended else place
+
+    def _layout(self) -> dict[str, Any]:
+        """What must stay the same for a count of global batches to name the same place."""
+        streamed = isinstance(self.user.dataset, IterableDataset)
+        return {
+            "global batch size": self._batch_size(),
+            "dataset length": _length(self.user.dataset),
+            # A batch sampler with no fixed size, such as one that buckets by length, may vary in length by epoch.
+            "steps per epoch": self._batch_size() and _length(self),
+            "num_workers": self.user.num_workers if streamed else None,
+            "micro_batch_size": self.cutter.micro_batch_size,
+        }
+
+
+def _length(sized: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        return len(sized)
+    return None

@@ -1,0 +1,110 @@
+"""Seeds Python, NumPy and torch from a place in the run, never from a rank."""
+
+import functools
+import hashlib
+import os
+import random
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from samestep.workers import Workers
+
+# torch's CPU generator and NumPy's keep 32 bits of a seed, so hashed seeds would repeat after some 65,000 draws.
+# Counting in these strides (2³² over powers of the root of x⁴ = x + 1) spreads millions of places with no repeat.
+_STRIDES = (0xD1B54A33, 0xABC98389, 0x8CB92BA7)
+
+
+@functools.lru_cache(maxsize=256)
+def origin(seed: int, purpose: str) -> int:
+    """Where the count starts for one use of a run's seed."""
+    return int.from_bytes(hashlib.blake2b(f"{seed} {purpose}".encode(), digest_size=7).digest())
+
+
+def seed_at(start: int, first: int = 0, second: int = 0, third: int = 0) -> int:
+    """The seed of a place, such as (step, pass, micro-batch), counted from an `origin`."""
+    return (start + first * _STRIDES[0] + second * _STRIDES[1] + third * _STRIDES[2]) % 2**63
+
+
+def seed_host(seed: int) -> None:
+    """Seeds the three global generators that loader processes have too."""
+    random.seed(seed)
+    # NumPy and torch run the same Mersenne Twister, and would draw the same bits from the same seed.
+    np.random.seed((seed + 2**31) % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def make_deterministic(device: torch.device) -> None:
+    """Makes torch's results repeat, in this process and in another that has the same kind of device."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined] # A pass over each new tensor.
+    torch.backends.cudnn.benchmark = False
+    if device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)  # Sums are split by thread, and launchers give several workers fewer threads each.
+
+
+class Generators:
+    """The global generators of this worker, its accelerators' included, and the run's seed."""
+
+    def __init__(self, seed: int, devices: Sequence[torch.device]) -> None:
+        self.seed = seed
+        self._devices = [device for device in devices if device.type != "cpu"]
+        self._borrowers: set[object] = set()
+        self._found: Any = None
+
+    @classmethod
+    def agreed(cls, seed: int | None, workers: Workers) -> Self:
+        """Seeds as `torch.manual_seed(seed)` and its like would, so that a model starts from the familiar weights."""
+        if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**63):
+            raise ValueError(f"seed={seed!r} must be a whole number from 0 to 2**63 - 1, or None to draw one")
+        seeds = workers.all_gather_object(secrets.randbits(32) if seed is None else int(seed))
+        if seed is not None and len(set(seeds)) > 1:
+            raise ValueError(
+                f"the workers gave different seeds, {seeds[0]} and {next(s for s in seeds if s != seeds[0])}: give "
+                "all the same one. Their draws differ anyway, since each micro-batch has its own seed"
+            )
+        random.seed(seeds[0])
+        np.random.seed(seeds[0] % 2**32)
+        torch.manual_seed(seeds[0])
+        return cls(seeds[0], workers.devices)
+
+    def move_to(self, purpose: str, *place: int) -> None:
+        """Seeds for a place in the training. Whatever an unfinished evaluation meant to put back is now stale."""
+        self._borrowers.clear()
+        self.visit(purpose, *place)
+
+    def visit(self, purpose: str, *place: int) -> None:
+        """Seeds for a place inside a `borrowed` block."""
+        seed = seed_at(origin(self.seed, purpose), *place)
+        seed_host(seed)
+        if self._devices:
+            module = torch.get_device_module(self._devices[0])
+            getattr(module, "manual_seed_all", module.manual_seed)(seed)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Leaves the generators as it found them. Blocks may overlap, as those of two zipped loaders do."""
+        if not self._borrowers:
+            on_devices = [torch.get_device_module(device).get_rng_state(device) for device in self._devices]
+            self._found = random.getstate(), np.random.get_state(), torch.get_rng_state(), on_devices
+        borrower = object()
+        self._borrowers.add(borrower)
+        try:
+            yield
+        finally:
+            if self._borrowers == {borrower}:
+                self._put_back(*self._found)
+            self._borrowers.discard(borrower)
+
+    def _put_back(self, python: Any, numpy: Any, host: torch.Tensor, on_devices: list[torch.Tensor]) -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(host)
+        for device, state in zip(self._devices, on_devices, strict=True):
+            torch.get_device_module(device).set_rng_state(state, device)

@@ -1,0 +1,126 @@
+"""Shares of an iterable dataset: a worker reads the stream, and collates only its own samples."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, Self
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from samestep.data import processes
+from samestep.data.batches import Rows, fingerprint
+from samestep.data.seeds import origin, seed_at, seed_host
+from samestep.data.share import Cutter, Place, Share, unchanged, with_last
+
+
+def stateful_kind(loader: DataLoader) -> type[DataLoader] | None:
+    """torchdata's `StatefulDataLoader` class, if the loader is one."""
+    kind = getattr(sys.modules.get("torchdata.stateful_dataloader"), "StatefulDataLoader", None)
+    return kind if kind is not None and isinstance(loader, kind) else None
+
+
+class Stream(IterableDataset):
+    """The user's stream as a stream of shares."""
+
+    def __init__(self, user: DataLoader, cutter: Cutter) -> None:
+        self.dataset: Any = user.dataset
+        self.batch_size = user.batch_size
+        self.collate_fn: Callable[[Any], Any] = user.collate_fn
+        self.cutter = cutter
+        # The epoch and its two origins. Persistent loader processes see a change only through shared memory.
+        self.setting = torch.zeros(3, dtype=torch.int64)
+        if user.num_workers:
+            self.setting.share_memory_()
+
+    def __iter__(self) -> Iterator[Share]:
+        return Reader(self)
+
+
+class Reader:
+    """One process's pass over the stream. `StatefulDataLoader` saves and restores its place."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._epoch, self._order, self._draws = stream.setting.tolist()
+        info = get_worker_info()
+        self._process, self._processes = (info.id, info.num_workers) if info else (0, 1)
+        self._steps = 0
+        if hasattr(stream.dataset, "set_epoch"):
+            stream.dataset.set_epoch(self._epoch)
+        self._samples: Iterator[Any] | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Share:
+        stream, samples = self._stream, self._open()
+        batch = self._steps * self._processes + self._process
+        seed_host(seed_at(self._order, batch, self._epoch))
+        parts = next(stream.cutter.group(self._batches(samples)))
+        self._steps += 1
+        check = fingerprint(parts) if batch == 0 and stream.cutter.shard and stream.cutter.world_size > 1 else 0
+        seed = seed_at(self._draws, batch, self._epoch)
+        if stream.batch_size is None:
+            return stream.cutter.take([Rows(part) for part in parts], unchanged, seed, check)
+        return stream.cutter.take(parts, stream.collate_fn, seed, check)
+
+    def state_dict(self) -> dict[str, Any]:
+        holders = {"dataset": self._stream.dataset, "iterator": self._samples}
+        if self._samples is self._stream.dataset:
+            del holders["iterator"]
+        states = {name: holder.state_dict() for name, holder in holders.items() if hasattr(holder, "state_dict")}
+        return {"steps": self._steps, **copy.deepcopy(states)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "dataset" in state:
+            self._stream.dataset.load_state_dict(state["dataset"])
+        if "iterator" in state:
+            self._open().load_state_dict(state["iterator"])  # type: ignore[attr-defined]
+        if state.keys() == {"steps"}:
+            for _ in islice(self, state["steps"]):
+                pass
+        self._steps = state["steps"]
+
+    def _open(self) -> Iterator[Any]:
+        if self._samples is None:
+            seed_host(seed_at(self._order, self._process, self._epoch, 1))
+            self._samples = iter(self._stream.dataset)
+        return self._samples
+
+    def _batches(self, samples: Iterator[Any]) -> Iterator[Any]:
+        size = self._stream.batch_size
+        if size is None:
+            yield from map(self._stream.collate_fn, samples)
+            return
+        while (batch := list(islice(samples, size))) and (len(batch) == size or not self._stream.cutter.drop_last):
+            yield batch
+
+
+class Streamed:
+    """Reads epochs of a loader over an iterable dataset."""
+
+    def __init__(self, user: DataLoader, cutter: Cutter) -> None:
+        self._stream = Stream(user, cutter)
+        self._stateful = stateful_kind(user)
+        options = {"snapshot_every_n_steps": user.snapshot_every_n_steps} if self._stateful else {}  # type: ignore[attr-defined]
+        self._inner: Any = processes.loader_like(user, self._stream, self._stateful or DataLoader, **options)
+
+    def read(self, seed: int, purpose: str, start: Place) -> Iterator[tuple[Share, Place]]:
+        """The rest of an epoch: each share, and the place after it. Without a saved state, the start is replayed."""
+        if start.ended and start.stream is None:
+            return
+        setting = start.epoch, origin(seed, f"{purpose} order"), origin(seed, f"{purpose} samples")
+        self._stream.setting.copy_(torch.tensor(setting))
+        restored = self._stateful is not None and start.stream is not None
+        if restored:
+            self._inner.load_state_dict(start.stream)
+        try:
+            shares = islice(processes.start(self._inner), 0 if restored else start.batches, None)
+            with_states = ((share, self._inner.state_dict() if self._stateful else None) for share in shares)
+            for batches, ((share, state), last) in enumerate(with_last(with_states), start.batches + 1):
+                yield share, Place(start.epoch, batches, last, None, state)
+        finally:
+            if self._stateful and not self._inner.persistent_workers:
+                self._inner.load_state_dict({})  # It holds on to its iterator, and so to its processes.

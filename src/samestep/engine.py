@@ -1,0 +1,356 @@
+"""`Engine`: wires workers, data, precision, a strategy and checkpoints into one training step."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from samestep import checkpoint
+from samestep.checkpoint.layout import plain_key
+from samestep.data.loader import Loader, choose_cutter
+from samestep.data.seeds import Generators, make_deterministic
+from samestep.data.transfer import has_streams, to_device
+from samestep.optim.base import BaseOptimizer
+from samestep.parallel import choose_strategy
+from samestep.precision import LossScale, Precision
+from samestep.training.loop import Loop
+from samestep.training.models import check_model, place_model, target_device
+from samestep.training.profile import Stopwatch
+from samestep.training.registry import Registry
+from samestep.training.result import StepResult
+from samestep.training.step import Step
+from samestep.training.update import Updater
+from samestep.workers import Workers, metrics
+
+ModelT = TypeVar("ModelT", bound=nn.Module)
+OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
+StrPath = str | os.PathLike[str]
+
+
+class Engine:
+    """Makes your training step the same on one worker or many, and across a crash.
+
+    It joins torchrun's or Ray's workers, or runs alone. All workers must make the same calls in the same order.
+
+    Args:
+        precision: `"fp32"`; `"bf16"` or `"fp16"` (autocast over fp32 weights); `"bf16-true"` (bf16 weights, for one
+            of samestep's optimizers).
+        strategy: `"auto"` or `"ddp"` (a copy of the model on each worker), `"zero"` (optimizer state sharded), `"fsdp"`
+            (everything sharded), `"dp"` (one process, several GPUs) or `None` (each worker trains its own copy).
+        device: by default the accelerator that this worker was given, or else the CPU.
+        seed: seeds Python, NumPy and torch, alike on every worker. `None` draws one, which checkpoints store.
+        bitwise: gives the same bits on any number of workers, and switches on torch's deterministic algorithms.
+        loss_scale: a number, or `"dynamic"`, which is fp16's default.
+        accum_dtype: the type in which gradients are summed; by default each parameter's own.
+        backend: of the process group; by default NCCL on GPUs and gloo otherwise.
+        timeout: how many seconds a worker waits for the others.
+
+    Attributes:
+        rank: this worker's number, from 0.
+        local_rank: its number on its machine.
+        world_size: how many workers there are.
+        is_main: whether `rank` is 0.
+        device: where models and batches go.
+        devices: every GPU that this worker was given, or else the CPU.
+    """
+
+    def __init__(
+        self,
+        *,
+        precision: str = "fp32",
+        strategy: str | None = "auto",
+        device: torch.device | str | int | None = None,
+        seed: int | None = None,
+        bitwise: bool = False,
+        loss_scale: float | str | None = None,
+        accum_dtype: torch.dtype | None = None,
+        backend: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        strategy_class = choose_strategy(strategy, accum_dtype, bitwise)
+        workers = self._workers = Workers.join(device, backend, timeout)
+        self.rank, self.local_rank, self.world_size = workers.rank, workers.local_rank, workers.world_size
+        self.is_main, self.device, self.devices = workers.is_main, workers.device, list(workers.devices)
+        numbers_on = self.device if has_streams(self.device) else None
+        self._precision = Precision(precision, self.device.type)
+        loss_scaler = LossScale(loss_scale, self._precision, numbers_on)
+        self._strategy = strategy_class(workers, accum_dtype, bitwise)
+        self._generators = Generators.agreed(seed, workers)
+        self._bitwise = bitwise
+        if bitwise:
+            make_deterministic(self.device)
+        self._stopwatch = Stopwatch(workers)
+        self._updater = Updater(self._strategy, loss_scaler, self._stopwatch, bitwise, numbers_on)
+        self._loop = Loop(self._updater, self._generators, self._stopwatch, seed_was_given=seed is not None)
+        self._registry = Registry()
+        replicated = self._strategy.peers.world_size == self.world_size
+        loss_scaler.per_worker = loss_scaler.dynamic and not replicated
+        self._run = checkpoint.Run(
+            workers,
+            rows=self._strategy.rows,
+            parts={"progress": self._loop, "loss_scale": loss_scaler, "reduction": self._strategy.sums},
+            settings={
+                "precision": precision,
+                "strategy": self._strategy.name,
+                "bitwise": bitwise,
+                "world_size": self.world_size,
+                "threads": torch.get_num_threads(),
+                "device": self.device.type,
+            },
+            replicated=replicated,
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Engine(precision={self._precision.name!r}, strategy={self._strategy.name!r}, device='{self.device}', "
+            f"seed={self._generators.seed}, bitwise={self._bitwise}, rank={self.rank}, world_size={self.world_size})"
+        )
+
+    def prepare_model(
+        self,
+        model: ModelT,
+        *,
+        name: str | None = None,
+        move_to_device: bool | torch.device | str = True,
+        strategy_kwargs: Mapping[str, Any] | None = None,
+    ) -> ModelT:
+        """Moves a model, gives it the main worker's weights and autocasts its forward pass, whose outputs stay fp32.
+
+        Returns your own module, except under `"dp"`. `name` tells several models apart in a checkpoint.
+        """
+        check_model(model, self._workers)
+        plain = getattr(model, "_orig_mod", model)
+        name = self._registry.name_for("model", plain, name, self._run.models)
+        self._strategy.check_options(strategy_kwargs or {})
+        place_model(model, target_device(move_to_device, self._workers), self._workers)
+        prepared: Any = self._strategy.prepare_model(model, self._precision, strategy_kwargs or {})
+        self._registry.add(plain, prepared)
+        self._run.models[name] = model
+        return prepared
+
+    def prepare_optimizer(self, optimizer: OptimizerT, *, name: str | None = None) -> OptimizerT:
+        """Takes any torch optimizer over prepared models' parameters, and returns it. Ours take the fused path."""
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"prepare_optimizer needs a torch.optim.Optimizer, not {type(optimizer).__name__}")
+        if self._precision.rounds_weights and not isinstance(optimizer, BaseOptimizer):
+            raise ValueError(
+                f"with precision='bf16-true', {type(optimizer).__name__} would round small updates away: "
+                "use an optimizer from samestep.optim, or precision='bf16'"
+            )
+        name = self._registry.name_for("optimizer", optimizer, name, self._run.optimizers)
+        self._updater.add_optimizer(optimizer, name)
+        self._registry.add(optimizer)
+        self._run.optimizers[name] = optimizer
+        return optimizer
+
+    def prepare_data_loader(
+        self,
+        loader: DataLoader,
+        *,
+        name: str | None = None,
+        micro_batch_size: int | None = None,
+        batch_size_is: str = "global",
+        shard: bool | None = None,
+        move_to_device: bool | torch.device | str = True,
+        prefetch: bool = True,
+    ) -> Loader:
+        """Returns a loader that gives each worker its share of each batch. Its `len` counts steps.
+
+        Pass it to `steps`. Without `micro_batch_size` you can also iterate it plainly; it reshuffles by itself.
+
+        Args:
+            loader: its samplers, `collate_fn` and process options are kept.
+            name: tells several loaders apart in a checkpoint.
+            micro_batch_size: the most samples in one forward pass. By default, a worker's whole share.
+            batch_size_is: `"global"`, or `"per_worker"` as in DDP and Ray, where it grows with the number of workers.
+            shard: `False` if each worker's batches are its own already, as with a `DistributedSampler`. On several
+                workers an iterable dataset must say which.
+            move_to_device: `True`, `False` or a device.
+            prefetch: on a GPU, copy the next micro-batch while this one computes.
+        """
+        if isinstance(loader, Loader):
+            raise ValueError("this loader is prepared already: use what the first prepare call returned")
+        cutter = choose_cutter(loader, self._workers, micro_batch_size, batch_size_is, shard)
+        name = self._registry.name_for("loader", loader, name, [each.name for each in self._loop.loaders])
+        prepared = Loader(
+            loader,
+            name,
+            cutter,
+            self._workers,
+            self._generators,
+            self._updater.plain_batch,
+            fills_steps=self._strategy.sums.needs_every_backward,
+            device=target_device(move_to_device, self._workers),
+            prefetch=prefetch,
+        )
+        self._registry.add(loader)
+        self._loop.loaders.append(prepared)
+        self._run.parts[f"loader.{name}"] = prepared
+        return prepared
+
+    def init_components(
+        self,
+        model_fn: Callable[[], nn.Module],
+        criterion_fn: Callable[[], Any] | None = None,
+        optimizer_fn: Callable[[nn.Module], Optimizer] | None = None,
+        scheduler_fn: Callable[[Optimizer], Any] | None = None,
+    ) -> tuple[nn.Module, Any, Optimizer | None, Any]:
+        """Builds and prepares a model, a criterion, an optimizer and a scheduler, in the order that they need."""
+        if scheduler_fn is not None and optimizer_fn is None:
+            raise ValueError("scheduler_fn is called with the optimizer: give optimizer_fn too")
+        model = self.prepare_model(model_fn())
+        criterion = criterion_fn() if criterion_fn else None
+        if isinstance(criterion, nn.Module):
+            learns = next(criterion.parameters(), None) is not None
+            criterion = self.prepare_model(criterion) if learns else criterion.to(self.device)
+        optimizer = self.prepare_optimizer(optimizer_fn(model)) if optimizer_fn else None
+        return model, criterion, optimizer, scheduler_fn(optimizer) if scheduler_fn and optimizer else None
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The precision's autocast, for code outside a prepared model's `forward`, such as a submodule's call."""
+        return self._precision.autocast()
+
+    def to_device(self, batch: Any) -> Any:
+        """`batch` on `device`. Dicts, named tuples, dataclasses and anything with a `to` method keep their type."""
+        return to_device(batch, self.device)
+
+    def steps(
+        self, loader: Loader, *, epochs: int | None = None, max_steps: int | None = None, progress: bool = True
+    ) -> Iterator[Step]:
+        """Yields a `Step` for each global batch, until the loader has had `epochs` or the run has had `max_steps`.
+
+        Both count from the start of the run, across resumes. With neither, each call runs one more epoch.
+        """
+        if not any(loader is each for each in self._loop.loaders):
+            raise TypeError("engine.steps needs what this engine's prepare_data_loader returned: prepare the loader")
+        for name, limit in (("epochs", epochs), ("max_steps", max_steps)):
+            if limit is not None and not (hasattr(limit, "__index__") and limit >= 0):
+                raise ValueError(f"{name}={limit!r} must be a whole number, 0 or more")
+        if self._bitwise:
+            loader.check_bitwise()
+        return self._loop.steps(loader, epochs, max_steps, progress)
+
+    def backward(self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None) -> None:
+        """Adds the gradient of `loss`, a mean over `weight` items: by default, the micro-batch's samples.
+
+        A language model passes its number of tokens. Several calls on one micro-batch add up; they must give the same
+        weight, which counts once. Without a prepared loader, each call is a micro-batch of weight 1.
+        """
+        self._updater.backward(loss, weight)
+
+    def unscale(self, *optimizers: Optimizer) -> None:
+        """Makes `.grad` the step's true mean gradient now, at the cost of a pass. Until then it is a scaled sum."""
+        self._updater.unscale(optimizers)
+
+    def step(self, *optimizers: Optimizer, clip_norm: float | None = None) -> StepResult:
+        """Reduces, unscales, clips and updates, then clears the gradients of every prepared model.
+
+        `clip_norm` clips all the optimizers' gradients together. If their norm is needed and is not finite, or the
+        total weight is 0, all workers skip the update.
+        """
+        result = self._updater.step(optimizers, clip_norm)
+        self._loop.count_step()
+        return result
+
+    @property
+    def is_filler(self) -> bool:
+        """Whether the current batch only repeats samples, to keep this worker in step. Leave it out of your counts."""
+        batch = self._updater.focus.latest
+        return batch is not None and batch.is_filler
+
+    def gather(self, value: Any) -> Any:
+        """This batch's per-sample tensors, or containers of them, from all workers in data order, without fillers.
+
+        Samples whose shapes differ come back as a list.
+        """
+        focus = self._updater.focus
+        samples = None if focus.latest is None else focus.latest.size
+        return metrics.gather(self._workers, value, samples, focus.fingerprint_for("gather"))
+
+    def mean(self, value: Any, *, weight: float | torch.Tensor = 1) -> Any:
+        """The mean over workers of a number or a tensor, which is itself a mean over `weight` items. Drops fillers."""
+        fingerprint = self._updater.focus.fingerprint_for("mean")
+        return metrics.mean(self._workers, value, 0 if self.is_filler else weight, fingerprint)
+
+    def barrier(self) -> None:
+        """Waits for all workers."""
+        self._workers.barrier()
+
+    def print(self, *values: Any, **options: Any) -> None:
+        """`print` on the main worker only, clear of the progress bar."""
+        if self.is_main:
+            with tqdm.external_write_mode():
+                print(*values, **options)
+
+    def main_first(self) -> AbstractContextManager[None]:
+        """A block that the other workers run after the main one, for instance to find its download in the cache."""
+        return self._workers.main_first()
+
+    def checkpoint(
+        self,
+        directory: StrPath,
+        *,
+        every: int | None = None,
+        keep: int | None = 3,
+        extra: Mapping[str, Any] | None = None,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> int:
+        """Resumes from the newest whole checkpoint in `directory`, and returns its step, or 0.
+
+        From then on `steps` saves between two steps: every `every`, at its end, and on SIGTERM or Ctrl-C, after which
+        it raises `SystemExit(128 + signal)`. The newest `keep` are kept. `extra` and `overrides` are as in `load`.
+        """
+        if self._loop.checkpointer is not None or self._loop.running:
+            raise RuntimeError("call engine.checkpoint once, before engine.steps; engine.save makes further copies")
+        checkpointer = checkpoint.Checkpointer(self._run, directory, every, keep, extra)
+        checkpointer.resume(overrides)
+        self._loop.checkpointer, self._registry.closed = checkpointer, True
+        self._updater.only_in_steps = "engine.checkpoint"
+        return self._loop.steps_done
+
+    def save(self, path: StrPath, *, extra: Mapping[str, Any] | None = None) -> None:
+        """Writes one checkpoint of all that was prepared, and of `extra`, to the directory `path`."""
+        checkpoint.save(self._run, path, extra)
+
+    def load(
+        self,
+        path: StrPath,
+        *,
+        extra: Mapping[str, Any] | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        models_only: bool = False,
+    ) -> None:
+        """Loads a checkpoint, whichever number of workers and strategy wrote it. If it is refused, nothing changes.
+
+        Args:
+            path: a checkpoint's directory.
+            extra: named objects with `state_dict` and `load_state_dict`, or plain dicts, to restore in place.
+            overrides: replace stored optimizer hyperparameters, as in `{"lr": 1e-4}`.
+            models_only: load only weights and buffers.
+        """
+        if self._loop.running and not models_only:
+            raise RuntimeError("engine.load would move the running steps loop: leave it with step.stop() first")
+        checkpoint.load(self._run, path, extra, overrides, models_only)
+
+    def full_state_dict(self, model_or_optimizer: nn.Module | Optimizer) -> dict[str, Any]:
+        """The unsharded state, under your own keys, on every worker. Whatever had to be gathered is on the CPU."""
+        if isinstance(model_or_optimizer, Optimizer):
+            return self._strategy.full_optimizer_state(model_or_optimizer)
+        if not isinstance(model_or_optimizer, nn.Module):
+            raise TypeError(f"full_state_dict needs a model or an optimizer, not {type(model_or_optimizer).__name__}")
+        state = self._strategy.full_model_state(model_or_optimizer)
+        return {plain_key(model_or_optimizer, key): value for key, value in state.items()}
+
+    def profile(self, directory: StrPath) -> AbstractContextManager[torch.profiler.profile]:
+        """Profiles a block with `torch.profiler`, and writes one trace for each worker to `directory`.
+
+        It also prints, and writes there, a table of data wait, compute, communication and update.
+        """
+        return self._stopwatch.profile(Path(directory).expanduser())

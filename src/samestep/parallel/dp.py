@@ -1,0 +1,42 @@
+"""`strategy="dp"`: one process that spreads each micro-batch over its GPUs with torch's `DataParallel`."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from samestep.parallel.strategy import Strategy, check_keywords
+from samestep.precision import AutocastForward, Precision
+from samestep.workers import Workers
+
+
+class OneProcess(Strategy):
+    name = "dp"
+
+    def __init__(self, workers: Workers, accum_dtype: torch.dtype | None, bitwise: bool) -> None:
+        if workers.world_size > 1:
+            raise ValueError(f"strategy='dp' is for one process, and this run has {workers.world_size}: use 'ddp'")
+        super().__init__(workers, accum_dtype, bitwise)
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        check_keywords(nn.DataParallel, options)
+
+    def prepare_model(self, model: nn.Module, precision: Precision, options: Mapping[str, Any]) -> nn.Module:
+        super().prepare_model(model, precision, {})
+        if len(self.workers.devices) < 2:
+            warnings.warn(f"strategy='dp' needs two GPUs: running plainly on {self.workers.device}", stacklevel=3)
+            return model
+        return DataParallel(model, **{"device_ids": self.workers.devices, **options})
+
+
+class DataParallel(nn.DataParallel):
+    """Points each replica's autocast at the replica: torch copies attributes, and its threads forget the type."""
+
+    def replicate(self, module: nn.Module, device_ids: Any) -> list[nn.Module]:
+        replicas = super().replicate(module, device_ids)
+        for replica in replicas:
+            if isinstance(forward := replica.__dict__.get("forward"), AutocastForward):
+                replica.forward = AutocastForward(replica, forward.precision, forward.replaced)
+        return replicas

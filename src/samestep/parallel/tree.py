@@ -1,0 +1,50 @@
+"""A fixed order for combining micro-batches, whichever workers ran them: a pairwise tree over their places."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Tree(Generic[T]):
+    """Combines the values of consecutive places from `start` on, keeping one value for each whole subtree."""
+
+    def __init__(self, combine: Callable[[T, T], T], start: int = 0) -> None:
+        self.values: list[T] = []
+        self.sizes: list[int] = []
+        self.stop = start
+        self._combine = combine
+
+    def push(self, value: T, size: int = 1) -> None:
+        """Appends the subtree of the next `size` places."""
+        self.stop += size
+        while self.sizes and self.sizes[-1] == size and self.stop % (2 * size) == 0:
+            size += self.sizes.pop()
+            value = self._combine(self.values.pop(), value)
+        self.values.append(value)
+        self.sizes.append(size)
+
+    def pad(self, stop: int, nothing: Callable[[], T]) -> None:
+        """Fills the places before `stop` that got no value."""
+        while self.stop < stop:
+            self.push(nothing())
+
+
+@functools.lru_cache(maxsize=64)
+def subtree_sizes(counts: tuple[int, ...]) -> list[list[int]]:
+    """The subtrees that each worker ends with, when it combines its `counts[rank]` places."""
+    sizes, start = [], 0
+    for count in counts:
+        tree = Tree[None](lambda left, right: None, start)
+        tree.pad(start := start + count, lambda: None)
+        sizes.append(tree.sizes)
+    return sizes
+
+
+def finish(combine: Callable[[T, T], T], counts: Sequence[int], subtrees: Iterable[T]) -> T:
+    """The root, from all workers' subtrees in order."""
+    tree = Tree(combine)
+    for value, size in zip(subtrees, (size for own in subtree_sizes(tuple(counts)) for size in own), strict=True):
+        tree.push(value, size)
+    return functools.reduce(lambda right, left: combine(left, right), reversed(tree.values))

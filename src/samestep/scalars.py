@@ -1,0 +1,36 @@
+"""Numbers that are Python floats on a CPU, where tensors are slow, and tensors on a GPU, where reading one waits."""
+
+import math
+from typing import Any
+
+import torch
+
+Scalar = float | torch.Tensor
+Flag = bool | torch.Tensor
+
+
+def where(condition: Flag, if_true: Any, if_false: Any) -> Scalar:
+    if isinstance(condition, torch.Tensor):
+        return torch.where(condition, if_true, if_false)
+    return if_true if condition else if_false
+
+
+def is_not_finite(value: Scalar) -> Flag:
+    return ~value.isfinite() if isinstance(value, torch.Tensor) else not math.isfinite(value)
+
+
+def divide(numerator: Scalar, denominator: Scalar) -> Scalar:
+    """The quotient, or a value that is not finite where the denominator is 0."""
+    return math.nan if isinstance(denominator, float) and denominator == 0 else numerator / denominator
+
+
+def is_one(value: Scalar) -> bool:
+    """Whether multiplying fp32 numbers by this is known to change nothing."""
+    return not isinstance(value, torch.Tensor) and abs(value - 1) < 1e-12
+
+
+def on_device(value: Scalar, device: torch.device) -> torch.Tensor:
+    """A float64 tensor. A number gets there as a kernel's argument, because copying it would wait for the device."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device, torch.float64)
+    return torch.full((), value, dtype=torch.float64, device=device)

@@ -1,0 +1,1 @@
+"""The engine's inner parts: the loop over steps, and what `backward` and `step` do."""

@@ -1,0 +1,57 @@
+"""Shows a run's progress: a bar on a terminal, and a plain line now and then in a log."""
+
+import sys
+import time
+
+from tqdm import tqdm
+
+from samestep.scalars import Scalar
+from samestep.training.result import StepResult
+
+_BAR_SECONDS = 0.25
+_LOG_SECONDS = 10.0
+_BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+
+
+class Progress:
+    def __init__(self, done: int, total: int | None) -> None:
+        self._total = total
+        self._bar = None
+        if sys.stderr.isatty():
+            layout = _BAR if total else "step {n_fmt} [{elapsed}{postfix}]"
+            self._bar = tqdm(initial=done, total=total, dynamic_ncols=True, bar_format=layout)
+        self._samples = 0
+        self._shown = time.monotonic()
+        self._due = 0.0
+        self._unshown: tuple[int, StepResult | None, Scalar] | None = None
+
+    def update(self, done: int, samples: int, result: StepResult | None, skipped: Scalar) -> None:
+        """Reads `result` only when it is time to show it, since that waits for a GPU."""
+        self._samples += samples
+        self._unshown = done, result, skipped
+        if time.monotonic() >= self._due:
+            self._show()
+
+    def close(self) -> None:
+        self._show()
+        if self._bar is not None:
+            self._bar.close()
+
+    def _show(self) -> None:
+        if self._unshown is None:
+            return
+        done, result, skipped = self._unshown
+        facts = []
+        if result is not None:
+            facts.append(f"loss {result.loss:.4f}")
+            if result.grad_norm is not None:
+                facts.append(f"grad norm {result.grad_norm:.3g}")
+        now = time.monotonic()
+        facts += [f"{self._samples / max(now - self._shown, 1e-9):,.0f} samples/s", f"{int(skipped)} skipped"]
+        if self._bar is None:
+            print(f"step {done}{f'/{self._total}' if self._total else ''}: {', '.join(facts)}", file=sys.stderr)
+        else:
+            self._bar.n = done
+            self._bar.set_postfix_str(", ".join(facts))
+        self._samples, self._shown, self._unshown = 0, now, None
+        self._due = now + (_LOG_SECONDS if self._bar is None else _BAR_SECONDS)
