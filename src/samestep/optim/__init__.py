@@ -2,9 +2,26 @@
 
 from samestep.optim.adam import Adam, AdamW
 from samestep.optim.lamb import LAMB
+from samestep.optim.module import OptimizerModule
+from samestep.optim.muon import Muon
 from samestep.optim.registry import add_arguments, build, from_arguments, register
 from samestep.optim.rmsprop import RMSprop
 from samestep.optim.sgd import SGD
+from samestep.optim.shampoo import Shampoo
 from samestep.optim.wrapping import wrap
 
-__all__ = ["LAMB", "SGD", "Adam", "AdamW", "RMSprop", "add_arguments", "build", "from_arguments", "register", "wrap"]
+__all__ = [
+    "LAMB",
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Muon",
+    "OptimizerModule",
+    "RMSprop",
+    "Shampoo",
+    "add_arguments",
+    "build",
+    "from_arguments",
+    "register",
+    "wrap",
+]

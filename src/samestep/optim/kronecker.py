@@ -1,0 +1,82 @@
+"""Linear algebra on batches of blocks and their Kronecker factors. The first dimension is always the batch."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+
+def accumulate(factors: Sequence[Tensor], g: Tensor, beta: float) -> None:
+    """Adds each side's product of `g` with itself to that side's average, or with `beta` 1 to its sum."""
+    for side, factor in enumerate(factors, 1):
+        unfolded = g.movedim(side, 1).reshape(len(g), g.shape[side], -1)
+        factor.baddbmm_(unfolded, unfolded.mT, beta=beta, alpha=1 - beta if beta < 1 else 1)
+
+
+def transformed(x: Tensor, matrices: Iterable[Tensor]) -> Tensor:
+    """`x` with each side multiplied by its matrix: AᵀXB for a matrix X."""
+    # Each product takes the first side and puts it last, so nothing is ever permuted in memory.
+    for matrix in matrices:
+        x = (x.reshape(*x.shape[:2], -1).mT @ matrix).view(len(x), *x.shape[2:], x.shape[1])
+    return x
+
+
+def inverse_root(factor: Tensor, previous: Tensor, degree: int, eps: float) -> Tensor:
+    """(factor + eps·λ·I)^(−1/degree), for the largest eigenvalue λ. A factor that is still zero keeps `previous`."""
+
+    def root(factor: Tensor, previous: Tensor) -> Tensor:
+        values, vectors = torch.linalg.eigh(factor)
+        largest = values[:, -1:]
+        powers = (values.clamp(min=0) + eps * largest).pow(-1 / degree)
+        return torch.where(largest[:, None] == 0, previous, (vectors * powers[:, None]) @ vectors.mT)
+
+    return _guarded(root, factor, previous)
+
+
+def eigenvectors(factor: Tensor, previous: Tensor) -> Tensor:
+    """As columns, by falling eigenvalue."""
+    return _guarded(lambda factor, _: torch.linalg.eigh(factor).eigenvectors.flip(2), factor, previous)
+
+
+def refined_eigenvectors(factor: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+    """One power iteration from `previous`, sorted by falling eigenvalue first, and the order that sorted it."""
+    order = (previous * (factor @ previous)).sum(1).argsort(dim=1, descending=True, stable=True)
+    previous = previous.take_along_dim(order[:, None], 2)
+    return _guarded(lambda factor, basis: torch.linalg.qr(factor @ basis).Q, factor, previous), order
+
+
+def _guarded(function: Callable[[Tensor, Tensor], Tensor], factor: Tensor, previous: Tensor) -> Tensor:
+    """`function` of both. A matrix on which it fails is tried in float64, and after that keeps `previous`."""
+    if (result := _attempt(function, factor, previous, previous)) is not None:
+        return result
+    if len(factor) > 1:
+        return torch.cat([_guarded(function, *pair) for pair in zip(factor.split(1), previous.split(1), strict=True)])
+    # Not every accelerator has float64, and the CPU's solver is a second opinion.
+    if (result := _attempt(function, factor.cpu().double(), previous.cpu().double(), previous)) is not None:
+        return result
+    cause = "did not converge" if factor.isfinite().all() else "has overflowed: clip the gradients"
+    warnings.warn(
+        f"Shampoo keeps its last good preconditioner for a {factor.shape[1]}×{factor.shape[1]} factor whose "
+        f"decomposition failed in float64 too. It {cause}",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return previous.clone()
+
+
+def _attempt(
+    function: Callable[[Tensor, Tensor], Tensor], factor: Tensor, previous: Tensor, like: Tensor
+) -> Tensor | None:
+    # A solver that is given NaN may answer with finite nonsense.
+    if not _is_finite(factor):
+        return None
+    try:
+        result = function(factor, previous).to(like)
+    except torch.linalg.LinAlgError:
+        return None
+    return result if _is_finite(result) else None
+
+
+def _is_finite(x: Tensor) -> bool:
+    return bool(x.abs().amax().isfinite())

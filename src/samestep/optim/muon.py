@@ -1,0 +1,222 @@
+"""Muon (Jordan et al., 2024; Liu et al., 2025): momentum, orthogonalised by a Newton-Schulz iteration."""
+
+import math
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from samestep.kernels import rules
+from samestep.kernels.kernel import Numbers
+from samestep.kernels.ops import Ops
+from samestep.optim import division, loading, options, shards
+from samestep.optim.adam import MOMENTS, adam_numbers
+from samestep.optim.matrix import ELEMENT_COST, MatrixOptimizer, wide_dtype
+from samestep.optim.protocol import Group
+from samestep.optim.registry import register
+from samestep.optim.state import State, StateDtype, Storage
+
+MOMENTUM = State("momentum_buffer")
+_NS_DTYPES = (torch.bfloat16, torch.float32, torch.float64)
+_ADAMW_PIECE = 1 << 18
+"""AdamW could be cut at any row. Pieces of this many elements are small enough to even the workers out."""
+
+
+@rules.rule()
+def muon_momentum(ops: Ops, h: Any, x: rules.Values) -> rules.Values:
+    m = x["momentum_buffer"]
+    return {"momentum_buffer": m + (1 - h.momentum) * (x["grad"] * (h.factor / h.scale) - m)}
+
+
+@rules.rule(advances=False)
+def muon_weights(ops: Ops, h: Any, x: rules.Values) -> rules.Values:
+    """`grad` is the orthogonalised update."""
+    return {"weight": x["weight"] * (1 - h.lr * h.decay) - h.lr * h.ratio * x["grad"]}
+
+
+def newton_schulz(x: Tensor, coefficients: tuple[float, float, float], steps: int, eps: float) -> Tensor:
+    """Moves the singular values of each matrix in a batch to about 1. Every result is rounded to the batch's type."""
+    a, b, c = coefficients
+    dtype, tall = x.dtype, x.shape[1] > x.shape[2]
+    # Where bfloat16 products are emulated, float32 ones rounded afterwards are the same and several times faster.
+    emulated = dtype == torch.bfloat16 and x.is_cpu and not torch.cpu._is_avx512_bf16_supported()
+
+    def rounded(result: Tensor) -> Tensor:
+        return result.copy_(result.to(dtype)) if emulated else result
+
+    x = x.float() if emulated else x
+    x = rounded(x / rounded(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)).clamp(min=eps))
+    for _ in range(steps):
+        gram = rounded(x.mT @ x if tall else x @ x.mT)
+        polynomial = rounded(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+        x = rounded(torch.baddbmm(x, x, polynomial, beta=a) if tall else torch.baddbmm(x, polynomial, x, beta=a))
+    return x.to(dtype)
+
+
+def _orthogonalised(group: Group, matrices: list[Tensor]) -> list[Tensor]:
+    results = {}
+    for batch in division.batches(range(len(matrices)), matrices.__getitem__):
+        stack = torch.stack([matrices[number] for number in batch])
+        stack = newton_schulz(stack, group["ns_coefficients"], group["ns_steps"], group["eps"])
+        results |= dict(zip(batch, stack.unbind(), strict=True))
+    return [results[number] for number in range(len(matrices))]
+
+
+def _lr_ratio(adjust_lr_fn: str | None, rows: int, columns: int) -> float:
+    if adjust_lr_fn == "match_rms_adamw":
+        return 0.2 * math.sqrt(max(rows, columns))
+    return math.sqrt(max(1, rows / max(columns, 1)))
+
+
+@register("muon")
+class Muon(MatrixOptimizer):
+    """`torch.optim.Muon`, with matrices of one shape batched, and AdamW for the rest of the model.
+
+        M ← μ·M + (1 − μ)·G
+        X = μ·M + (1 − μ)·G if `nesterov`, else M;  X ← X / ‖X‖
+        X ← a·X + b·(XXᵀ)X + c·(XXᵀ)²X              `ns_steps` times
+        W ← W − lr·weight_decay·W − lr·ratio·X      the ratio is set by `adjust_lr_fn` and the shape
+
+    It takes torch's arguments, `Adam`'s `state_dtype`, `max_grad_norm`, `master_bits` and `backend`, and these:
+
+    Args:
+        use_muon: False in a param group (embeddings, heads, vectors) gives it AdamW, with the group's `lr`, `betas`,
+            `eps` and `weight_decay`.
+        betas: of the groups that use AdamW.
+        ns_dtype: the type of the iteration: bfloat16 as in torch, float32 or float64.
+    """
+
+    all_states = (MOMENTUM, *MOMENTS)
+    telling_options = ("ns_steps",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        use_muon: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        ns_dtype: torch.dtype = torch.bfloat16,
+        state_dtype: StateDtype = torch.float32,
+        max_grad_norm: float | None = None,
+        master_bits: int = 32,
+        backend: str | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "eps": eps,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+            "use_muon": use_muon,
+            "betas": betas,
+            "ns_dtype": ns_dtype,
+        }
+        super().__init__(
+            params,
+            defaults,
+            state_dtype=state_dtype,
+            max_grad_norm=max_grad_norm,
+            master_bits=master_bits,
+            backend=backend,
+        )
+
+    def _states(self, group: Group) -> tuple[State, ...]:
+        return (MOMENTUM,) if group["use_muon"] else MOMENTS
+
+    def _with_gradients(self, group: Group) -> tuple[list[Tensor], list[Tensor]]:
+        if group["use_muon"] and any(param.is_complex() and param.grad is not None for param in group["params"]):
+            raise RuntimeError('Muon does not support complex parameters: put them in a group with "use_muon": False')
+        return super()._with_gradients(group)
+
+    def _update(self, group: Group, params: list[Tensor], grads: list[Tensor], scaling: Numbers) -> None:
+        if not group["use_muon"]:
+            self._run(rules.adam, group, params, grads, {**adam_numbers(group, decoupled=True), **scaling})
+            return
+        self._run(muon_momentum, group, params, grads, {"momentum": group["momentum"], **scaling})
+        direction = partial(self._direction, group, scaling["factor"] / scaling["scale"])
+
+        updates, by_mesh = {}, defaultdict(list)
+        for param in filter(shards.is_dtensor, params):
+            by_mesh[param.device_mesh].append(param)
+        for sharded in by_mesh.values():
+            parts, costs = list(map(direction, sharded)), [self._cost(group, param) for param in sharded]
+            parts = division.on_whole_matrices(partial(_orthogonalised, group), parts, sharded, costs)
+            updates |= {param: shards.placed_like(part, param) for param, part in zip(sharded, parts, strict=True)}
+
+        # Another salt, or the weights would be rounded with the noise that the momentum had.
+        numbers = {"lr": group["lr"], "decay": group["weight_decay"], **scaling, "salt": 1}
+        for key, batch in enumerate(division.batches(params, lambda param: param, updates.__contains__)):
+            if batch[0] in updates:
+                steps = [updates.pop(param) for param in batch]
+            else:
+                steps = _orthogonalised(group, list(map(direction, batch)))
+            ratio = _lr_ratio(group["adjust_lr_fn"], *batch[0].shape)
+            self._run(muon_weights, group, batch, steps, numbers | {"ratio": ratio}, states=(), key=key)
+
+    def _direction(self, group: Group, factor: float | Tensor, param: Tensor) -> Tensor:
+        """This worker's rows of the matrix to orthogonalise."""
+        direction = self._read(group, param, MOMENTUM)
+        if group["nesterov"]:
+            grad = shards.owned(param.grad, param, None).to(wide_dtype(param))
+            direction = (grad * factor).to(direction.dtype).lerp_(direction, group["momentum"])
+        return direction.to(group["ns_dtype"])
+
+    def _cost(self, group: Group, param: Tensor) -> float:
+        short, long = sorted(param.shape) if group["use_muon"] else (0, 0)
+        return group["ns_steps"] * short**2 * (short + 2 * long) + ELEMENT_COST * param.numel()
+
+    def _row_unit(self, group: Group, param: Tensor) -> int:
+        return len(param) if group["use_muon"] else _ADAMW_PIECE // max(param.shape[1:].numel(), 1)
+
+    def _check_param(self, group: Group, param: Tensor) -> None:
+        if not group["use_muon"]:
+            return
+        if param.dim() != 2:
+            raise ValueError(
+                f"Muon only supports 2D parameters whereas we found a parameter with size: {param.size()}. "
+                'Put it in a param group with "use_muon": False, which uses AdamW'
+            )
+        if shards.is_dtensor(param) and not division.is_cut_by_rows(param):
+            raise ValueError(
+                f"Muon takes DTensors that are sharded by rows, as FSDP2's are, not {param.placements}. "  # type: ignore[attr-defined]
+                'Put this one in a param group with "use_muon": False'
+            )
+
+    def _check_group(self, group: Group) -> None:
+        for key, label in (("lr", "Learning rate"), ("momentum", "momentum"), ("weight_decay", "weight decay")):
+            if not isinstance(group[key], Tensor) and not group[key] >= 0:
+                raise ValueError(f"{label} should be >= 0 but is: {group[key]}")
+        super()._check_group(group)
+        options.check_betas(group)
+        if group["adjust_lr_fn"] not in (None, "original", "match_rms_adamw"):
+            raise ValueError(
+                f"Adjust learning rate function {group['adjust_lr_fn']} is not supported: "
+                'pass "original" or "match_rms_adamw"'
+            )
+        if not isinstance(group["ns_steps"], int) or not 0 <= group["ns_steps"] < 100:
+            raise ValueError(
+                f"Number of steps must be less than 100, whole and not negative: ns_steps={group['ns_steps']}"
+            )
+        if len(group["ns_coefficients"]) != 3:
+            raise ValueError(f"Coefficients must be a tuple of exactly 3 values, got {group['ns_coefficients']}")
+        if group["ns_dtype"] not in _NS_DTYPES:
+            raise ValueError(f"ns_dtype must be one of {_NS_DTYPES}, got {group['ns_dtype']!r}")
+
+    def _check_loaded(self, group: Group, storage: Storage) -> None:
+        # torch's Muon keeps no step count.
+        required = ("momentum_buffer",) if group["use_muon"] else ("step", "exp_avg", "exp_avg_sq")
+        loading.check_values(storage, self.all_states, required=required)

@@ -1,0 +1,292 @@
+"""Shampoo (Gupta et al., 2018; Anil et al., 2020; Shi et al., 2023) and SOAP (Vyas et al., 2024)."""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from samestep.kernels import rules
+from samestep.kernels.kernel import Numbers, proceeds
+from samestep.kernels.ops import Ops
+from samestep.optim import blocks, division, loading, options, shampoo_step, shards
+from samestep.optim.adam import MOMENTS
+from samestep.optim.matrix import ELEMENT_COST, MatrixOptimizer, row_count, wide_dtype
+from samestep.optim.protocol import Group
+from samestep.optim.registry import register
+from samestep.optim.state import State, StateDtype, Storage
+
+MOMENTUM = State("momentum_buffer")
+GRAFTS = ("adam", "rmsprop", "adagrad", "sgd", None)
+_DECOMPOSITION_COST = 12
+"""An eigendecomposition takes about as long as this many matrix products."""
+
+
+@rules.rule()
+def shampoo_weights(ops: Ops, h: Any, x: rules.Values) -> rules.Values:
+    """`grad` is the preconditioned direction."""
+    # It is NaN where a zero was divided by its norm, or a moment has overflowed.
+    finite = (x["grad"] > -math.inf) & (x["grad"] < math.inf)
+    p = ops.where(finite, x["grad"], 0.0) + h.decay * x["weight"]
+    if "momentum_buffer" not in x:
+        return {"weight": x["weight"] - h.lr * p}
+    buffer = h.momentum * x["momentum_buffer"] + p
+    p = ops.where(h.nesterov != 0, p + h.momentum * buffer, buffer)
+    return {"momentum_buffer": buffer, "weight": x["weight"] - h.lr * p}
+
+
+class _Piece(NamedTuple):
+    """Views of one block's tensors."""
+
+    step: int
+    g: Tensor
+    moments: list[Tensor]
+    factors: list[Tensor]
+    transforms: list[Tensor]
+
+
+@register("shampoo")
+class Shampoo(MatrixOptimizer):
+    """Preconditions each block G of a gradient by the inverse roots of one Kronecker factor for each of its sides.
+
+        L ← β·L + (1 − β)·GGᵀ       R ← β·R + (1 − β)·GᵀG       m̂ and v̂ as in `Adam`
+        P = L̂^(−1/4) · m̂ · R̂^(−1/4), at the length of the grafting method's update, such as m̂ / (√v̂ + ε)
+        P ← P + weight_decay·W      B ← momentum·B + P          W ← W − lr·B
+
+    With `soap`, P is Adam's update in the coordinates of the eigenvectors of L and R. It also takes `Adam`'s
+    `state_dtype`, `max_grad_norm`, `master_bits` and `backend`; the factors are always at least float32.
+
+    Args:
+        soap: the eigenvalue-corrected variant.
+        graft: "adam", "rmsprop", "adagrad" or "sgd", which also gives the update before preconditioning starts;
+            `None` leaves the length of P as it is.
+        max_preconditioner_dim: dimensions are merged up to this size, and cut into blocks above it.
+        precondition_frequency: steps from one decomposition of the factors to the next.
+        start_preconditioning_step: the step of the first, counted from 1; by default `precondition_frequency`.
+        factor_beta: β above; by default `betas[1]`. 1 sums the products, as the first paper does.
+        matrix_eps: this times a factor's largest eigenvalue is added to all of them before the root is taken.
+        precondition_vectors: gives parameters of one dimension a factor too, instead of the grafting method's update.
+        use_shampoo: False in a param group gives all of it the grafting method's update.
+        decoupled_weight_decay: False adds the decay to the gradient instead of P.
+    """
+
+    all_states = (*MOMENTS, MOMENTUM)
+    telling_options = ("max_preconditioner_dim", "soap")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        soap: bool = False,
+        graft: str | None = "adam",
+        momentum: float = 0.0,
+        nesterov: bool = False,
+        max_preconditioner_dim: int = 1024,
+        precondition_frequency: int = 10,
+        start_preconditioning_step: int | None = None,
+        factor_beta: float | None = None,
+        matrix_eps: float = 1e-6,
+        precondition_vectors: bool = False,
+        use_shampoo: bool = True,
+        decoupled_weight_decay: bool = True,
+        state_dtype: StateDtype = torch.float32,
+        max_grad_norm: float | None = None,
+        master_bits: int = 32,
+        backend: str | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "soap": soap,
+            "graft": graft,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "max_preconditioner_dim": max_preconditioner_dim,
+            "precondition_frequency": precondition_frequency,
+            "start_preconditioning_step": start_preconditioning_step,
+            "factor_beta": factor_beta,
+            "matrix_eps": matrix_eps,
+            "precondition_vectors": precondition_vectors,
+            "use_shampoo": use_shampoo,
+            "decoupled_weight_decay": decoupled_weight_decay,
+        }
+        super().__init__(
+            params,
+            defaults,
+            state_dtype=state_dtype,
+            max_grad_norm=max_grad_norm,
+            master_bits=master_bits,
+            backend=backend,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's layout. A parameter's `blocks` are its modules' states, by the index of each block's corner."""
+        saved = super().state_dict()
+        for key, values in saved["state"].items():
+            if "blocks" in values:
+                states = {name: module.state_dict() for name, module in values["blocks"].items()}
+                saved["state"][key] = values | {"blocks": states}
+        return saved
+
+    def _states(self, group: Group) -> tuple[State, ...]:
+        needed = group["betas"][0] != 0, group["graft"] not in ("sgd", None), group["momentum"] != 0
+        return tuple(state for state, wanted in zip(self.all_states, needed, strict=True) if wanted)
+
+    def _update(self, group: Group, params: list[Tensor], grads: list[Tensor], scaling: Numbers) -> None:
+        # Unlike the other optimizers this waits for a GPU: the step count decides what to compute.
+        scale, factor = float(scaling["scale"]), float(scaling["factor"])
+        if not proceeds(scale, factor):
+            return
+        storages = [self._conformed(group, param) for param in params]
+        decay = group["weight_decay"] if group["decoupled_weight_decay"] else 0.0
+        numbers = {key: group[key] for key in ("lr", "momentum", "nesterov")} | {"decay": decay, **scaling}
+        states = tuple(state for state in self._states(group) if state == MOMENTUM)
+        for key, batch in enumerate(division.batches(storages, lambda storage: storage.param)):
+            directions = self._directions(group, batch, factor / scale)
+            self._run(
+                shampoo_weights, group, [each.param for each in batch], directions, numbers, states=states, key=key
+            )
+
+    def _directions(self, group: Group, storages: list[Storage], factor: float) -> list[Tensor]:
+        """P for some parameters of one shape. Only this worker's rows of it are set."""
+        first = storages[0].param
+        directions = torch.empty(len(storages), *first.shape, dtype=wide_dtype(first), device=first.device).unbind()
+        steps = torch.stack([storage.values["step"] for storage in storages]).tolist()
+        states = [state for state in self._states(group) if state in MOMENTS]
+        pieces, read, gradients = [], [], []
+        for storage, direction, step in zip(storages, directions, steps, strict=True):
+            param, rows = storage.param, self.rows.get(storage.param)
+            g = shards.owned(direction, param, rows).copy_(shards.owned(param.grad, param, rows)).mul_(factor)
+            if group["weight_decay"] and not group["decoupled_weight_decay"]:
+                # Not `alpha=`, which is fused in some elements only, and which they are depends on the worker's rows.
+                g.add_(storage.weight.to(g.dtype) * group["weight_decay"])
+            moments = [self._read(group, param, state).contiguous() for state in states]
+            gradients.append(g)
+            read += zip([storage] * len(states), states, moments, strict=True)
+            pieces += self._pieces(group, param, int(step) + 1, [g, *moments])
+        _drop_non_finite(gradients)
+        for batch in division.batches(pieces, lambda piece: piece.g, lambda piece: piece.step):
+            _precondition(group, states, batch)
+        for storage, state, values in read:
+            if values is not storage.values.get(state.name):
+                storage.write(state, values)
+        return list(directions)
+
+    def _pieces(self, group: Group, param: Tensor, step: int, tensors: list[Tensor]) -> list[_Piece]:
+        shape, parts = self._layout(group, param)
+        tensors, pieces = [tensor.view(shape) for tensor in tensors], []
+        for name, slices, _ in parts:
+            g, *moments = (tensor[slices] for tensor in tensors) if len(parts) > 1 else tensors
+            if module := self.state[param].get("blocks", {}).get(name):
+                pieces.append(_Piece(step, g, moments, module.factors, module.inverse_roots or module.eigenvectors))
+            else:
+                pieces.append(_Piece(step, g, moments, [], []))
+        return pieces
+
+    def _layout(self, group: Group, param: Tensor) -> blocks.Layout:
+        return blocks.layout(param.shape, group["max_preconditioner_dim"], self.rows.get(param))
+
+    def _conform(self, group: Group, storage: Storage, *, copy: bool = False) -> None:
+        param, values = storage.param, storage.values
+        if _is_preconditioned(group, param):
+            parts, like = self._layout(group, param).blocks, param.new_empty(0, dtype=wide_dtype(param))
+            values["blocks"] = blocks.conformed(values.get("blocks"), parts, like, bool(group["soap"]))
+        else:
+            values.pop("blocks", None)
+        super()._conform(group, storage, copy=copy)
+
+    def _check_loaded(self, group: Group, storage: Storage) -> None:
+        self._check_rows(group, storage.param)
+        required = ("step", "blocks") if _is_preconditioned(group, storage.param) else ("step",)
+        loading.check_values(storage, self.all_states, required=required)
+        # The values are a copy that nothing else sees yet, and building the modules is the check of their shapes.
+        self._conform(group, storage)
+
+    def _cost(self, group: Group, param: Tensor) -> float:
+        cost = ELEMENT_COST * param.numel()
+        if _is_preconditioned(group, param):
+            for _, _, sides in blocks.layout(param.shape, group["max_preconditioner_dim"]).blocks:
+                cost += (3 if group["soap"] else 2) * math.prod(sides) * sum(sides)
+                cost += _DECOMPOSITION_COST * sum(side**3 for side in sides) / group["precondition_frequency"]
+        return cost
+
+    def _row_unit(self, group: Group, param: Tensor) -> int:
+        return min(group["max_preconditioner_dim"], row_count(param))
+
+    def _check_param(self, group: Group, param: Tensor) -> None:
+        if param.is_complex():
+            raise ValueError("Shampoo does not support complex parameters: give them to AdamW")
+        if shards.is_dtensor(param):
+            raise ValueError(
+                'Shampoo does not support strategy="fsdp" or other DTensors, whose shards cut through its blocks: '
+                'use strategy="zero", which shards all of its state, or Muon'
+            )
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        options.check_betas(group)
+        options.check_not_negative(group, "momentum", "matrix_eps")
+        for key in ("max_preconditioner_dim", "precondition_frequency", "start_preconditioning_step"):
+            unset = key == "start_preconditioning_step" and group[key] is None
+            if not unset and not (isinstance(group[key], int) and group[key] >= 1):
+                raise ValueError(f"{key} must be a whole number, 1 or more, got {group[key]!r}")
+        if group["factor_beta"] is not None and not 0 <= group["factor_beta"] <= 1:
+            raise ValueError(f"factor_beta must be from 0 to 1, got {group['factor_beta']}: pass None for betas[1]")
+        if group["graft"] not in GRAFTS:
+            raise ValueError(f"graft must be one of {GRAFTS}, got {group['graft']!r}")
+        if group["soap"] and group["graft"] != "adam":
+            raise ValueError(
+                f"soap=True runs Adam in the eigenbasis and grafts nothing: leave out graft={group['graft']!r}"
+            )
+
+
+def _is_preconditioned(group: Group, param: Tensor) -> bool:
+    return bool(group["use_shampoo"] and param.numel() and (param.dim() > 1 or group["precondition_vectors"]))
+
+
+def _drop_non_finite(gradients: list[Tensor]) -> None:
+    """One NaN would spread through a factor to the whole block, for good."""
+    if not torch.stack([g.sum() for g in gradients]).sum().isfinite() and not all(
+        g.isfinite().all() for g in gradients
+    ):
+        warnings.warn(
+            "Shampoo counts the NaN and infinite elements of a gradient as 0. Pass max_grad_norm to skip such steps",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        for g in gradients:
+            g.nan_to_num_(0.0, 0.0, 0.0)
+
+
+def _precondition(group: Group, states: list[State], pieces: list[_Piece]) -> None:
+    """Replaces the blocks' gradients with their directions, and updates their state."""
+    steps, gradients, *rest = zip(*pieces, strict=True)
+    moments, factors, transforms = (list(zip(*each, strict=True)) for each in rest)
+    stacked = dict(zip(states, map(_stack, moments), strict=True))
+    m, v = map(stacked.get, MOMENTS)
+    # Always a copy, as BLAS may round differently at another alignment, and a view's depends on the worker's rows.
+    g = torch.stack(gradients)
+    batch = shampoo_step.Batch(steps[0], g, m, v, list(map(_stack, factors)), list(map(_stack, transforms)))
+    direction = (shampoo_step.soap_direction if group["soap"] else shampoo_step.shampoo_direction)(group, batch)
+    changed = [
+        (gradients, direction),
+        *zip(moments, stacked.values(), strict=True),
+        *zip(factors, batch.factors, strict=True),
+    ]
+    if shampoo_step.refreshes(group, batch.step):
+        changed += zip(transforms, batch.transforms, strict=True)
+    for targets, stack in changed:
+        if stack.data_ptr() != targets[0].data_ptr():
+            torch._foreach_copy_(targets, stack.unbind())
+
+
+def _stack(tensors: tuple[Tensor, ...]) -> Tensor:
+    return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)
