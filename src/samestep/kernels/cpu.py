@@ -12,8 +12,9 @@ from samestep.kernels.graph import trace
 from samestep.kernels.kernel import Extent, Kernel, Numbers, proceeds
 from samestep.kernels.threads import run_on_threads
 
-CHUNK = 1 << 16
+CHUNK = 1 << 18
 """Elements that a thread takes at a time. It is fixed because sums are added up chunk by chunk."""
+WORTH_THREADS = 1 << 15
 
 
 def describe(device: torch.device) -> str:
@@ -33,7 +34,7 @@ class Launch:
         library, rule, unit = _library(kernel), kernel.rule, cpu_code.unit(kernel)
         self._run, self._finish = library.function("run"), library.function("finish")
         self._names, self._may_skip = trace(kernel).numbers, not rule.stateless
-        self._threaded = sum(extent.length for extent in extents) > CHUNK
+        self._threaded = sum(extent.length for extent in extents) > WORTH_THREADS
 
         chunks = []
         for job, (length, row, _, _) in enumerate(extents):

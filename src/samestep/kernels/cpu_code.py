@@ -14,7 +14,7 @@ from samestep.kernels.graph import Level, Node, trace
 from samestep.kernels.kernel import Kernel
 
 LANES = 16
-PREFETCH = 384
+PREFETCH = 256
 """How many elements ahead to ask for. The hardware's own prefetcher stops at the end of each page."""
 
 _SCALAR = {"f32": "float", "f64": "double", "i32": "i32", "bool": "i1"}
@@ -92,7 +92,7 @@ class Code:
         part, type = self.kernel.columns[column], self._stored_type(column)
         base = self.tensor.read("ptr", "%address_row", column)
         if part.per_block:
-            return self.body.at(type, self.segment.at(type, base, "%block"), "%turn")
+            return self.body.at(type, self.segment.at(type, base, "%block"), "%place")
         real = self.segment.at(type, base, "%offset")
         padded = self.entry.let(f"alloca <{self.unit} x {type}>, align 64")
         size = self.segment.let(f"mul i64 %valid, {part.dtype.itemsize}")

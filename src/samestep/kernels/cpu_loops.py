@@ -3,6 +3,10 @@
 from samestep.kernels.cpu_code import DOUBLES, LANES, Code
 from samestep.kernels.kernel import Kernel
 
+STRANDS = 3
+"""Places of a chunk that are worked on together. A core gets more bandwidth the more streams its prefetcher follows."""
+SHORTEST_STRAND = 4096
+
 TABLES = ("chunks", "addresses", "extents", "numbers", "taken", "partial_sums", "sums")
 """Both functions take one array of int64: the next chunk to work on, the number of chunks, then these addresses."""
 
@@ -99,12 +103,23 @@ copy_in:
   {code.copy_in}
   br label %turns
 
+; A long segment is cut into strands, which the turns visit in rotation. What is left over comes last.
 turns:
+  %long = icmp uge i64 %turn_count, {SHORTEST_STRAND * STRANDS // code.unit}
+  %even_share = udiv i64 %turn_count, {STRANDS}
+  %strand_length = select i1 %long, i64 %even_share, i64 0
+  %woven_turns = mul i64 %strand_length, {STRANDS}
   br label %turn_start
 
 turn_start:
   %turn = phi i64 [0, %turns], [%next_turn, %turn_start]{_for_sums(kernel, accumulate)}
-  %element = mul i64 %turn, {code.unit}
+  %strand = urem i64 %turn, {STRANDS}
+  %along_strand = udiv i64 %turn, {STRANDS}
+  %strand_start = mul i64 %strand, %strand_length
+  %woven_place = add i64 %strand_start, %along_strand
+  %woven = icmp ult i64 %turn, %woven_turns
+  %place = select i1 %woven, i64 %woven_place, i64 %turn
+  %element = mul i64 %place, {code.unit}
   %wide_index = add i64 %first_index, %element
   %index = trunc i64 %wide_index to i32
   {code.body}

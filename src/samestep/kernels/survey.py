@@ -44,8 +44,19 @@ def _mix(name: str, previous: str, word: str) -> str:
 
 def _get(getter: str, type: str) -> str:
     return f"""
-  %{getter}.error = call i32 %{getter}(ptr %handle, ptr %answer)
+  %{getter}.error = call i32 %{getter}(ptr %this.handle, ptr %answer)
   %{getter}.value = load {type}, ptr %answer"""
+
+
+def _item(name: str, index: str, handle_offset: int) -> str:
+    return f"""
+  %{name} = call ptr %item(ptr %list, i64 {index})
+  %{name}.class_at = getelementptr i8, ptr %{name}, i64 {object.__basicsize__ - 8}
+  %{name}.class = load ptr, ptr %{name}.class_at
+  %{name}.is_tensor = icmp eq ptr %{name}.class, %tensor_class
+  %{name}.is_parameter = icmp eq ptr %{name}.class, %parameter_class
+  %{name}.ordinary = or i1 %{name}.is_tensor, %{name}.is_parameter
+  %{name}.handle = getelementptr i8, ptr %{name}, i64 {handle_offset}"""
 
 
 def _source(handle_offset: int, strided: int) -> str:
@@ -54,6 +65,12 @@ def _source(handle_offset: int, strided: int) -> str:
         f"\n  %{name}.at = getelementptr ptr, ptr %arguments, i64 {place}"
         f"\n  %{name} = load {'i64' if name in ('hash', 'count') else 'ptr'}, ptr %{name}.at"
         for place, name in enumerate(_ARGUMENTS)
+    )
+    # The loop is bound by cache misses, so it asks for a later tensor's record in advance.
+    prefetches = "".join(
+        f"\n  %line.{offset} = getelementptr i8, ptr %record, i64 {offset}"
+        f"\n  call void @llvm.prefetch.p0(ptr %line.{offset}, i32 0, i32 3, i32 1)"
+        for offset in range(0, 256, 64)
     )
     fields, previous = "", "%running"
     for name, type in _FIELDS.items():
@@ -71,15 +88,13 @@ next_tensor:
   %finished = icmp eq i64 %index, %count
   br i1 %finished, label %done, label %check_class
 check_class:
-  %object = call ptr %item(ptr %list, i64 %index)
-  %class_at = getelementptr i8, ptr %object, i64 {object.__basicsize__ - 8}
-  %class = load ptr, ptr %class_at
-  %is_tensor = icmp eq ptr %class, %tensor_class
-  %is_parameter = icmp eq ptr %class, %parameter_class
-  %ordinary = or i1 %is_tensor, %is_parameter
-  br i1 %ordinary, label %check_layout, label %give_up
-check_layout:
-  %handle = getelementptr i8, ptr %object, i64 {handle_offset}{_get("layout", "i32")}
+  %further = add i64 %index, 6
+  %final = sub i64 %count, 1
+  %ahead = call i64 @llvm.umin.i64(i64 %further, i64 %final){_item("later", "%ahead", handle_offset)}
+  %record_at = select i1 %later.ordinary, ptr %later.handle, ptr %arguments
+  %record = load ptr, ptr %record_at{prefetches}{_item("this", "%index", handle_offset)}
+  br i1 %this.ordinary, label %check_layout, label %give_up
+check_layout:{_get("layout", "i32")}
   %dense = icmp eq i32 %layout.value, {strided}
   br i1 %dense, label %read, label %give_up
 read:{fields}{_get("sizes", "ptr")}{_get("strides", "ptr")}{_get("data_ptr", "i64")}
