@@ -136,21 +136,26 @@ def _optimizer(snapshot: Snapshot, run: Run, optimizer: Optimizer, path: str, wr
             if rows is None:
                 state[name] = encode(values, f"{path}/{name}", store)
             elif rows:
-                encoded = _sharded_state(snapshot, values, f"{path}/{name}", rows, row_count(parameter.shape))
-                if rows.start == 0:
-                    state[name] = encoded
+                state[name] = _sharded_state(snapshot, values, f"{path}/{name}", rows, row_count(parameter.shape))
     other = encode({"state": by_index, **whole}, f"{path}/other", store)
     return {"kind": optimizer_kind(optimizer), "groups": groups, "state": state, "other": other}
 
 
 def _sharded_state(snapshot: Snapshot, values: dict[Any, Any], path: str, rows: range, total: int) -> Any:
-    """One parameter's state for some of its rows. What is not cut by rows comes from the holder of the first."""
+    """One parameter's state for some of its rows.
 
-    def store(tensor: Tensor, name: str) -> str:
-        if tensor.dim() == 0 or len(rows) == total:
-            return snapshot.add(tensor, name, writer=snapshot.rank) if rows.start == 0 else name
+    Its tensors are cut by rows, and its dicts by key: each holder has entries of its own, as Shampoo has blocks.
+    The rest is alike on all holders, and comes from the one with the first row.
+    """
+    whole = partial(snapshot.add, writer=snapshot.rank)
+    if len(rows) == total:
+        return encode(values, path, whole)
+
+    def cut(tensor: Tensor, name: str) -> str:
+        if tensor.dim() == 0:
+            return whole(tensor, name) if rows.start == 0 else name
         if len(tensor) != len(rows):
             raise ValueError(f"cannot save {name}: it has {len(tensor)} rows for {len(rows)} rows of its parameter")
         return snapshot.add(tensor, name, writer=snapshot.rank, rows=rows, of=total)
 
-    return encode(values, path, store)
+    return {key: encode(v, f"{path}/{key}", whole if isinstance(v, dict) else cut) for key, v in values.items()}

@@ -28,7 +28,7 @@ Values = dict[str, dict[str, Any]]
 def _plain(value: Any) -> Any:
     """A short JSON form of `value` to compare and to show, or None."""
     if isinstance(value, Tensor):
-        return _plain(value.item()) if value.numel() == 1 else None
+        return _plain(value.item()) if value.dim() == 0 and type(value) is Tensor else None
     try:
         text = json.dumps(value, allow_nan=False)
     except (TypeError, ValueError):

@@ -136,12 +136,21 @@ class Write:
         return None
 
 
+def _unite(state: dict[str, Any], other: dict[str, Any]) -> None:
+    """Add to `state` the entries that only another worker holds."""
+    for key, value in other.items():
+        if key not in state:
+            state[key] = value
+        elif isinstance(value, dict) and value != state[key]:
+            _unite(state[key], value)
+
+
 def _merge(reports: list[dict[str, Any]]) -> dict[str, Any]:
     """The manifest's account of state and tensors, from every worker's."""
     shared, tensors = reports[0]["shared"], reports[0]["tensors"]
     for report in reports[1:]:
         for name, optimizer in report["shared"]["optimizers"].items():
-            shared["optimizers"][name]["state"] |= optimizer["state"]
+            _unite(shared["optimizers"][name]["state"], optimizer["state"])
         for name, entry in report["tensors"].items():
             merged = tensors.setdefault(name, {**entry, "slices": []})
             if (merged["dtype"], merged["shape"]) != (entry["dtype"], entry["shape"]):

@@ -1,0 +1,41 @@
+"""A local Ray cluster that talks on loopback only."""
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    """The `ray` module, started with room for two workers that can import `tests` and `benchmarks`."""
+    assert "ray" not in sys.modules or not sys.modules["ray"]._private.ray_constants.ENABLE_RAY_CLUSTER, (
+        "Ray was imported before this fixture could confine it to loopback: import it inside the test"
+    )
+    # Not under pytest's own directory, whose path is too long for Ray's Unix sockets.
+    home = Path(tempfile.mkdtemp(prefix="ray-"))
+    # Without this file, Ray asks cloud metadata addresses where it is running.
+    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    settings = {
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # On Linux too, this makes Ray listen on 127.0.0.1 and not look for a route to a public address.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])),
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        ray = pytest.importorskip("ray")
+        ray.init(
+            address="local", num_cpus=3, include_dashboard=False, object_store_memory=200_000_000, _temp_dir=str(home)
+        )
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
+            shutil.rmtree(home, ignore_errors=True)
