@@ -22,6 +22,13 @@ docs: $(VENV)/.dev
 # What the scripts in benchmarks/ compare with.
 bench: $(VENV)/.bench
 
+# These two use the machine's own torch and Triton, so that they need no network.
+test-gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest -m gpu tests/gpu $(ARGS)
+
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) benchmarks/optimizers.py --device cuda $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 

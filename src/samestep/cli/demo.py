@@ -86,7 +86,7 @@ def train(
     )
     loader = engine.prepare_data_loader(DataLoader(corpus.train, batch_size=32, shuffle=True), micro_batch_size=8)
     held_out = engine.prepare_data_loader(DataLoader(corpus.held_out, batch_size=64), name="held_out")
-    if done := engine.checkpoint(directory, every=25, extra={"scheduler": scheduler}):
+    if done := engine.checkpoint(directory, every=max(1, steps // 6), extra={"scheduler": scheduler}):
         engine.print(f"Resumed at step {done} of {steps}, from {directory}")
 
     for step in engine.steps(loader, max_steps=steps):

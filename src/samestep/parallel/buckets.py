@@ -129,7 +129,9 @@ class BucketSums(Sums):
             for bucket in self._layout().buckets:
                 bucket.finish()
         super().clear()
-        self._previous = stepped or self._previous
+        if stepped:
+            self._forecasts.setdefault(stepped, self._forecast())
+            self._previous = stepped
         self._begin_step()
 
     def state_dict(self) -> dict[str, Any]:

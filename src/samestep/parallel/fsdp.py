@@ -112,7 +112,21 @@ class Sharded(Strategy):
 
 
 def _whole(state: dict[str, Any]) -> dict[str, Any]:
-    return map_leaves(lambda tensor: tensor.full_tensor().cpu(), state, lambda value: isinstance(value, DTensor))
+    def gather(tensor: DTensor) -> torch.Tensor:
+        local = tensor.to_local()
+        if local.dtype != torch.int16:
+            return tensor.full_tensor().cpu()
+        # Neither gloo nor NCCL has int16, the type of a bf16 weight's further bits.
+        disguised = DTensor.from_local(
+            local.view(torch.bfloat16),
+            tensor.device_mesh,
+            tensor.placements,
+            shape=tensor.shape,
+            stride=tensor.stride(),
+        )
+        return disguised.full_tensor().view(torch.int16).cpu()
+
+    return map_leaves(gather, state, lambda value: isinstance(value, DTensor))
 
 
 def _shard_state(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from samestep.nested import tensors_in
-from samestep.parallel.sums import Sums, indices_of, mask_of, weigh
+from samestep.parallel.sums import Sums, can_train, indices_of, mask_of, trainable, weigh
 from samestep.scalars import Scalar, is_one
 from samestep.workers import Workers
 
@@ -26,15 +26,23 @@ class ShardedSums(Sums):
         self._workers = workers
         self._events = [_UPDATE]
         self._weight: Scalar = 1.0
+        self._wholes: list[torch.Tensor] = []
         self._used: set[torch.Tensor] = set()
-        self._hooked: set[torch.Tensor] = set()
 
-    def guard(self, unit: nn.Module, places: list[tuple[nn.Module, str]], is_root: bool) -> None:
+    def guard(self, unit: Any, places: list[tuple[nn.Module, str]], is_root: bool) -> None:
         """Watches one sharded module, whose own parameters are at `places`. Its hooks run ahead of FSDP's."""
         name = f"{type(unit).__name__} (sharded module {len(self._events) // 3})"
         first = len(self._events)
         self._events += [f"the forward pass of {name}", f"the end of {name}", f"the backward pass of {name}"]
-        shards = [getattr(module, attribute) for module, attribute in places]
+        # FSDP makes the whole parameters once. Left to the first forward pass, that may be under inference_mode.
+        unit.unshard()
+        wholes = [getattr(*place) for place in places]
+        unit.reshard()
+        self._wholes += wholes
+        for whole, place in dict(zip(wholes, places, strict=True)).items():
+            if can_train(whole):
+                with trainable(whole):
+                    whole.register_hook(partial(self._on_whole_gradient, getattr(*place)))
 
         @torch.compiler.disable
         def before_forward(module: nn.Module, args: Any) -> None:
@@ -45,19 +53,13 @@ class ShardedSums(Sums):
             if is_root:
                 self._agree(first + 1)
             outputs = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
-            if not outputs or not torch.is_grad_enabled():
-                return
-            wholes = {getattr(*place): shard for place, shard in zip(places, shards, strict=True)}
-            wholes = {whole: shard for whole, shard in wholes.items() if whole.requires_grad}
-            for whole in wholes.keys() - self._hooked:
-                self._hooked.add(whole)
-                whole.register_hook(partial(self._on_whole_gradient, wholes[whole]))
-            torch.autograd.graph.register_multi_grad_hook(outputs, partial(before_backward, list(wholes)), mode="any")
+            if outputs and torch.is_grad_enabled():
+                torch.autograd.graph.register_multi_grad_hook(outputs, before_backward, mode="any")
 
-        def before_backward(wholes: list[torch.Tensor], gradient: torch.Tensor) -> None:
+        def before_backward(gradient: torch.Tensor) -> None:
             self._agree(first + 2)
             for whole in wholes:
-                if whole.grad is None:
+                if whole.requires_grad and whole.grad is None:
                     whole.grad = torch.zeros_like(whole)
 
         unit.register_forward_pre_hook(before_forward, prepend=True)
@@ -69,6 +71,11 @@ class ShardedSums(Sums):
             super().backward(loss, 1.0, place, is_last)
         finally:
             self._weight = 1.0
+        if any(whole.grad is not None for whole in self._wholes):
+            raise RuntimeError(
+                "FSDP left a gradient unreduced, as it does when reentrant activation checkpointing runs one block "
+                "twice: checkpoint with use_reentrant=False, and leave FSDP's gradient sync switched on"
+            )
 
     def flags(self) -> tuple[int, int]:
         super().flags()

@@ -1,13 +1,12 @@
 """Gives each parameter's update, and so its optimizer state, to one worker, or its rows to several."""
 
-import heapq
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from samestep.nested import map_leaves
+from samestep.optim.division import owners
 from samestep.parallel.flat import broadcast
 from samestep.parallel.strategy import follows_rows, parameters_of, saved_parameters
 from samestep.workers.group import Workers, worker_range
@@ -15,19 +14,17 @@ from samestep.workers.group import Workers, worker_range
 _WORTH_CUTTING = 4096  # elements for each worker
 
 
-def assign(costs: Sequence[float], loads: list[float]) -> list[int]:
-    """An owner for each cost: the largest first, each to the worker that has least. Adds to `loads`."""
-    owners = [0] * len(costs)
-    lightest = sorted((load, rank) for rank, load in enumerate(loads))
-    for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
-        owners[item] = rank = lightest[0][1]
-        loads[rank] += costs[item]
-        heapq.heapreplace(lightest, (loads[rank], rank))
-    return owners
-
-
 def _row_count(parameter: torch.Tensor) -> int:
     return len(parameter) if parameter.ndim else 1
+
+
+def _joined(values: list[Any], rows: int) -> Any:
+    """One piece of state from its holders' parts, of which the first has this many rows."""
+    if follows_rows(values[0], rows):
+        return torch.cat(values)
+    if len(values) > 1 and isinstance(values[0], dict):
+        return {key: item for value in values for key, item in value.items()}
+    return values[0]
 
 
 class Ownership:
@@ -38,7 +35,6 @@ class Ownership:
         self._rows = rows
         self._owners: dict[torch.Tensor, dict[int, range]] = {}
         self._divided: dict[Optimizer, set[torch.Tensor]] = {}
-        self._loads = [0.0] * workers.world_size
         self._updated: list[torch.Tensor] = []
 
     def __contains__(self, optimizer: Optimizer) -> bool:
@@ -50,16 +46,13 @@ class Ownership:
         new = [parameter for parameter in dict.fromkeys(parameters_of(optimizer)) if parameter not in known]
         if any(parameter in self._owners for parameter in new):
             raise ValueError("two optimizers with sharded state hold the same parameter: give each parameter to one")
-        world_size = self._workers.world_size
-        cut = {parameter for parameter in new if getattr(optimizer, "elementwise", False) and self._cuts(parameter)}
-        for parameter in cut:
-            self._owners[parameter] = {r: worker_range(len(parameter), r, world_size) for r in range(world_size)}
-        # Frozen ones apart, or they would leave some workers all the state that is really there.
-        for trainable, loads in ((True, self._loads), (False, [0.0] * world_size)):
-            whole = [parameter for parameter in new if parameter not in cut and parameter.requires_grad == trainable]
-            costs = [getattr(optimizer, "cost_of", torch.numel)(parameter) for parameter in whole]
-            for parameter, owner in zip(whole, assign(costs, loads), strict=True):
-                self._owners[parameter] = {owner: range(_row_count(parameter))}
+        if hasattr(optimizer, "divide"):
+            by_rank = optimizer.divide(self._workers.world_size)
+            for parameter in new:
+                holders = ((rank, rows) for rank, rows in enumerate(by_rank[parameter]) if rows)
+                self._owners[parameter] = dict(sorted(holders, key=lambda holder: holder[1].start))
+        else:
+            self._divide_by_size(new, getattr(optimizer, "elementwise", False))
         own = {parameter: self._owners[parameter].get(self._workers.rank, range(0)) for parameter in new}
         self._rows.update(own)
         if hasattr(optimizer, "rows"):
@@ -89,14 +82,23 @@ class Ownership:
         parts = self._workers.all_gather_object(map_leaves(torch.Tensor.cpu, own["state"], torch.is_tensor))
         state = {}
         for key, parameter in saved_parameters(optimizer, own).items():
-            owners = self._owners[parameter]
-            if pieces := [parts[rank][key] for rank in owners if key in parts[rank]]:
-                rows = len(owners[0]) if len(owners) > 1 else -1
-                state[key] = {
-                    name: torch.cat([piece[name] for piece in pieces]) if follows_rows(value, rows) else value
-                    for name, value in pieces[0].items()
-                }
+            holders = self._owners[parameter]
+            if pieces := [parts[rank][key] for rank in holders if key in parts[rank]]:
+                rows = len(next(iter(holders.values()))) if len(holders) > 1 else -1
+                state[key] = {name: _joined([piece[name] for piece in pieces], rows) for name in pieces[0]}
         return own | {"state": state}
+
+    def _divide_by_size(self, new: list[torch.Tensor], elementwise: bool) -> None:
+        world_size = self._workers.world_size
+        cut = {parameter for parameter in new if elementwise and self._cuts(parameter)}
+        for parameter in cut:
+            self._owners[parameter] = {r: worker_range(len(parameter), r, world_size) for r in range(world_size)}
+        # Frozen ones apart, or they would leave some workers all the state that is really there.
+        for trainable in (True, False):
+            whole = [parameter for parameter in new if parameter not in cut and parameter.requires_grad == trainable]
+            costs = [parameter.numel() for parameter in whole]
+            for parameter, owner in zip(whole, owners(costs, world_size), strict=True):
+                self._owners[parameter] = {owner: range(_row_count(parameter))}
 
     def _cuts(self, parameter: torch.Tensor) -> bool:
         world_size = self._workers.world_size

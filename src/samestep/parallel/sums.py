@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,21 @@ def mask_of(indices: Iterable[int]) -> int:
 
 def indices_of(mask: int) -> list[int]:
     return [index for index, bit in enumerate(reversed(f"{mask:b}")) if bit == "1"]
+
+
+def can_train(parameter: torch.Tensor) -> bool:
+    return parameter.is_floating_point() or parameter.is_complex()
+
+
+@contextmanager
+def trainable(parameter: torch.Tensor) -> Iterator[None]:
+    """torch takes hooks only on a parameter that is not frozen, but keeps them if it is frozen again."""
+    before = parameter.requires_grad
+    parameter.requires_grad_()
+    try:
+        yield
+    finally:
+        parameter.requires_grad_(before)
 
 
 def weigh(gradient: torch.Tensor, factor: Scalar) -> torch.Tensor:
@@ -61,14 +77,13 @@ class Sums:
             self.index[parameter] = len(self.parameters)
             self.parameters.append(parameter)
             parameter.grad = None
-            if not (parameter.is_floating_point() or parameter.is_complex()):
+            if not can_train(parameter):
                 continue
             if self.accum_dtype is not None:
                 parameter.grad_dtype = None
-            trainable = parameter.requires_grad
             hook = partial(_on_gradient, weakref.ref(self), self.index[parameter])
-            parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
-            parameter.requires_grad_(trainable)
+            with trainable(parameter):
+                parameter.register_post_accumulate_grad_hook(hook)
 
     def begin_pass(self, counts: Sequence[int]) -> None:
         """All workers start on a step's micro-batches, of which each has `counts[rank]`."""

@@ -45,6 +45,9 @@ class StepResult:
         """The loss scale that this step ran with; 1 if there is none."""
         return float(self._loss_scale)
 
+    def _asdict(self) -> dict[str, Any]:
+        return dict(zip(self._fields, self, strict=True))
+
     def __iter__(self) -> Iterator[Any]:
         return (getattr(self, field) for field in self._fields)
 

@@ -1,0 +1,77 @@
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from samestep.cli import main
+from samestep.cli.demo import read_text
+from samestep.cli.gpt import python_documentation
+
+TEXT = "Größe, naïve café.\nA second line.\n"
+
+
+def demo(directory, *args):
+    (directory / "text.txt").write_text(python_documentation()[:20_000])
+    command = [sys.executable, "-m", "samestep", "demo", "--text", "text.txt", *args]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(command, cwd=directory, text=True, start_new_session=True, **pipes)
+
+
+def test_it_trains_on_two_workers_and_goes_on_after_ctrl_c(tmp_path):
+    with demo(tmp_path, "--steps", "40") as first:
+        assert any(line.startswith("step 1/40") for line in first.stdout)
+        os.killpg(first.pid, signal.SIGINT)
+        output = first.stdout.read()
+    assert first.returncode == 130, output
+    assert "Traceback" not in output
+    with demo(tmp_path, "--steps", "40", "--workers", "1") as second:
+        output = second.stdout.read()
+    assert second.returncode == 0, output
+    assert 1 <= int(re.search(r"Resumed at step (\d+) of 40", output)[1]) < 40
+    assert re.search(r"AdamW kernel: compiled", output)
+    loss, guess = map(float, re.search(r"Held-out loss: (\S+) \(guessing gives (\S+)\)", output).groups())
+    assert loss < guess - math.log(3)
+    assert len(output.partition("Sample:")[2]) > 300
+
+
+def test_the_plot_compares_three_real_runs(tmp_path):
+    with demo(tmp_path, "--steps", "10", "--plot", "losses.svg") as process:
+        output = process.stdout.read()
+    assert process.returncode == 0, output
+    assert re.search(r"Resumed at step [1-6] of 10", output)
+    assert "Largest difference between the three runs' losses: 0." in output
+    assert "2 workers, killed, resumed on 1" in (tmp_path / "losses.svg").read_text()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_text_reads_the_same_however_an_editor_saved_it(tmp_path, encoding, line_end):
+    (tmp_path / "text").write_bytes(TEXT.replace("\n", line_end).encode(encoding))
+    assert read_text(tmp_path / "text") == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "more", "message"),
+    [
+        (None, [], "No such file"),
+        (b"short", [], "at least 1300"),
+        (TEXT.encode("cp1252") * 99, [], "save it as UTF-8"),
+        ("plain".encode("utf-16-le") * 999, [], "save it as UTF-8"),
+        (b"fine " * 999, ["--plot", "losses.txt"], "end it in one of"),
+        (b"fine " * 999, ["--plot", "missing/losses.png"], "make it first"),
+        (b"fine " * 999, ["--plot", "losses.png", "--workers", "1"], "2 or more"),
+    ],
+    ids=range(7),
+)
+def test_bad_input_gets_one_line_and_starts_nothing(tmp_path, monkeypatch, capsys, content, more, message):
+    monkeypatch.chdir(tmp_path)
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    assert main(["demo", "--text", "text", *more]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (tmp_path / "runs").exists()

@@ -1,0 +1,115 @@
+import copy
+import inspect
+import pickle
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import samestep
+from samestep.precision import LossScale, Precision
+from tests import runs
+
+X = torch.linspace(-1, 1, 12).view(3, 4)
+
+
+def prepared(model, precision):
+    return samestep.Engine(precision=precision, device="cpu").prepare_model(model)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_training_matches_torchs_autocast_and_grad_scaler(precision, dtype):
+    torch.manual_seed(0)
+    model = runs.mlp()
+    optimizer = runs.sgd(model.parameters())
+    scaler = torch.amp.GradScaler("cpu", enabled=precision == "fp16")
+    scales = []
+    for x, y in [*DataLoader(runs.points(), 8)] * 2:
+        with torch.autocast("cpu", dtype):
+            output = model(x)
+        scaler.scale(nn.functional.mse_loss(output.float(), y)).backward()
+        scales.append(scaler.get_scale())
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    run = runs.train(precision=precision, micro=None)
+    assert runs.as_bytes(run["model"]) == runs.as_bytes(model.state_dict())
+    assert [result["loss_scale"] for result in run["results"]] == scales
+
+
+def test_bf16_true_follows_fp32_training():
+    run = runs.train(optimizer_fn=runs.adamw, precision="bf16-true", epochs=5)
+    assert {value.dtype for value in run["model"].values()} == {torch.bfloat16}
+    plain = runs.train_plainly(optimizer_fn=runs.torch_adamw, epochs=5)
+    assert [each["loss"] for each in run["results"]] == pytest.approx(
+        [each["loss"] for each in plain["results"]], rel=0.02
+    )
+
+
+class Offset(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("offset", torch.full((4,), 1 / 3))
+        self.linear, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+
+    def forward(self, x, *, ids):
+        return {"input": x.dtype, "ids": ids, "output": self.norm(self.linear(x + self.offset))}
+
+
+def test_bf16_true_rounds_parameters_casts_float_inputs_and_leaves_buffers():
+    model = prepared(Offset(), "bf16-true")
+    result = model(X, ids=torch.arange(3))
+    assert (result["input"], result["ids"].dtype, result["output"].dtype) == (
+        torch.bfloat16,
+        torch.int64,
+        torch.float32,
+    )
+    assert model.linear.weight.dtype == torch.bfloat16
+    assert {model.offset.dtype, model.norm.running_mean.dtype} == {torch.float32}
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_prepared_model_is_the_users_own_and_its_copies_are_their_own(clone):
+    model = runs.mlp()
+    exact = model(X)
+    engine = samestep.Engine(precision="bf16", device="cpu")
+    assert engine.prepare_model(model) is model
+    assert list(inspect.signature(model.forward).parameters) == ["input"]
+    other = clone(model)
+    assert torch.equal(other(X), model(X))
+    assert not torch.equal(other(X), exact)
+    nn.init.zeros_(model[2].weight)
+    other(X).sum().backward()
+    assert other[0].weight.grad.any()
+    assert torch.equal(prepared(other, "fp32")(X), exact)
+
+
+def test_autocast_covers_code_outside_forward():
+    for precision, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16), ("fp16", torch.float16)):
+        with samestep.Engine(precision=precision, device="cpu").autocast():
+            assert (X @ X.T).dtype == dtype
+
+
+def test_an_autocast_block_around_the_whole_loop_sees_new_weights():
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = runs.train(precision="bf16", micro=None)
+    assert runs.as_bytes(inside) == runs.as_bytes(runs.train(precision="bf16", micro=None))
+
+
+@pytest.mark.parametrize("device", [None, torch.device("cpu")], ids=["host", "device"])
+def test_the_dynamic_scale_follows_grad_scalers_rule(monkeypatch, device):
+    monkeypatch.setattr(LossScale, "GROWS_AFTER", 3)
+    ours = LossScale("dynamic", Precision("fp16", "cpu"), device)
+    theirs = torch.amp.GradScaler("cpu", growth_interval=3)
+    weight = nn.Parameter(torch.zeros(()))
+    optimizer = torch.optim.SGD([weight])
+    rng = random.Random(0)
+    for overflowed in (rng.random() < 0.25 for _ in range(100)):
+        weight.grad = theirs.scale(torch.tensor(torch.inf if overflowed else 1.0))
+        theirs.step(optimizer)
+        theirs.update()
+        flags = (overflowed, not overflowed)
+        ours.update(*(flags if device is None else map(torch.tensor, flags)))
+        assert float(ours.value) == theirs.get_scale()
