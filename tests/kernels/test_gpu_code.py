@@ -1,0 +1,129 @@
+"""Compiles what real steps would launch, for GPUs that need not be there, and reads the result."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from samestep.kernels import formats, rules
+from samestep.kernels.norm import sum_of_squares
+from samestep.optim import SGD, AdamW, muon, shampoo
+from tests.kernels import gpu_cases as cases
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+
+from samestep.kernels import gpu, gpu_compiler  # noqa: E402
+
+CODES = {}
+"""By the id of their `update`. Plans, and so launches, outlive the test that made them."""
+
+
+@pytest.fixture
+def compile_for(monkeypatch):
+    """From then on launches go through Triton's own handling of arguments and its compiler, and stop there."""
+
+    def start(capability):
+        launched, run = [], triton.JITFunction.run
+
+        def functions(kernel):
+            found = gpu_compiler.functions(kernel)
+            CODES[id(found.update)] = found.code
+            return found
+
+        def compile_only(function, *args, **options):
+            launched.append((CODES.get(id(function)), run(function, *args, **options | {"warmup": True})))
+
+        driver = SimpleNamespace(
+            get_current_device=lambda: capability,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+        monkeypatch.setattr(gpu, "functions", functions)
+        monkeypatch.setattr(gpu, "INTERPRETED", True)
+        return launched
+
+    return start
+
+
+def step(make, dtype):
+    optimizer, _ = cases.build(make, dtype, "cpu", [(32, 64)])
+    cases.give_gradients(optimizer, 0)
+    optimizer.step()
+    return optimizer
+
+
+def measure_and_convert():
+    sum_of_squares([torch.ones(5)], "triton")
+    param = torch.nn.Parameter(torch.ones(2, 64))
+    param.grad = torch.ones(2, 64)
+    source = torch.optim.SGD([param], momentum=0.9)
+    source.step()
+    SGD([param], momentum=0.9, state_dtype=torch.int8, backend="triton").load_state_dict(source.state_dict())
+
+
+def run_case(name):
+    step(*cases.CASES[name]) if name in cases.CASES else measure_and_convert()
+
+
+NAMES = [*cases.CASES, "norm-and-conversion"]
+
+
+def accesses(ptx, instruction, width):
+    return len(re.findall(rf"\b{instruction}\.global\.(?:{width})\b", ptx))
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("name", NAMES)
+def test_aligned_chunks_move_128_bits_at_a_time_and_the_arithmetic_is_exact(compile_for, name, capability):
+    launched = compile_for(capability)
+    run_case(name)
+    updates = [(code, compiled.asm["ptx"]) for code, compiled in launched if code is not None]
+    assert updates
+    for code, ptx in updates:
+        assert f".target sm_{capability}" in ptx
+        loaded = [node.value for node in code.graph.nodes() if node.op == "load"]
+        for instruction, columns in (("ld", loaded), ("st", code.graph.stores)):
+            parts = [code.kernel.columns[column] for column in columns]
+            sizes = [code.width * part.dtype.itemsize for part in parts if not part.per_block]
+            # One more would be a vector access in the path that cannot assume alignment.
+            assert accesses(ptx, instruction, r"v4\.b32|v2\.b64") == code.tiles * sizes.count(16)
+            assert accesses(ptx, instruction, r"v2\.b32|v4\.b16") == code.tiles * sizes.count(8)
+        assert accesses(ptx, "ld", r"v4\.b32|v2\.b64")
+        assert not re.findall(r"\b(?:fma|mad)\.\S*f32|\S*\.(?:approx|ftz|full)\b", ptx)
+        # Without a rounding mode the assembler is free to fuse.
+        assert not re.findall(r"\b(?:add|sub|mul)\.f32", ptx)
+
+
+def test_the_cases_cover_every_rule_and_format(compile_for):
+    launched = compile_for(90)
+    for name in NAMES:
+        run_case(name)
+    kernels = [code.kernel for code, _ in launched if code is not None]
+    defined = [each for module in (rules, muon, shampoo) for each in vars(module).values()]
+    assert {kernel.rule for kernel in kernels} == {each for each in defined if isinstance(each, rules.Rule)}
+    halves = (torch.bfloat16, torch.float16)
+    assert {format for kernel in kernels for _, format in kernel.operands} == {
+        *(formats.Plain(torch.float32, flush) for flush in (False, True)),
+        *(kind(dtype) for kind in (formats.Half, formats.HalfState) for dtype in halves),
+        *(formats.Split(dtype, rest) for dtype in halves for rest in (torch.int8, torch.int16)),
+        *(formats.Block(signed) for signed in (False, True)),
+        formats.HalfRoot(torch.float16),
+    }
+
+
+def test_a_step_is_two_launches_and_no_number_compiles_them_again(compile_for):
+    launched = compile_for(90)
+    optimizer = step(AdamW, torch.float32)
+    first = [compiled for _, compiled in launched]
+    assert [compiled.name for compiled in first] == ["prepare", "update"]
+    assert {kind for name, kind in first[0].src.signature.items() if name.startswith(("word", "kinds"))} == {"i64"}
+    for lr in (0.0, 1, 5e-324, -0.0, torch.tensor(0.1), torch.tensor(0.1, dtype=torch.float64)):
+        launched.clear()
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.step(scale=-3.0)
+        assert [compiled for _, compiled in launched] == first
