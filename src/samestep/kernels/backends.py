@@ -11,13 +11,13 @@ BACKENDS = (None, "reference", "triton")
 
 
 @cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+def _suits_triton(device: torch.device) -> bool:
+    return importlib.util.find_spec("triton") is not None and torch.cuda.get_device_capability(device) >= (7, 0)
 
 
 def compiled_backend(device: torch.device, backend: str | None = None) -> ModuleType | None:
     """The module whose kernels run on this device, or `None` for the reference."""
-    if backend == "triton" or (backend is None and device.type == "cuda" and _has_triton()):
+    if backend == "triton" or (backend is None and device.type == "cuda" and _suits_triton(device)):
         return importlib.import_module("samestep.kernels.gpu")
     if backend is None and device.type == "cpu":
         return importlib.import_module("samestep.kernels.cpu")

@@ -11,6 +11,7 @@ from torch import Tensor
 from samestep.kernels import reference
 from samestep.kernels.backends import compiled_backend
 from samestep.kernels.formats import BLOCK
+from samestep.kernels.gpu_tables import Table
 from samestep.kernels.graph import trace
 from samestep.kernels.kernel import Extent, Kernel, Numbers
 from samestep.kernels.survey import survey
@@ -85,7 +86,7 @@ class _Batch(NamedTuple):
     """Jobs of one kernel on one device, which run in one launch and in place."""
 
     launch: Any
-    jobs: Tensor
+    jobs: Table
     slots: np.ndarray
 
 
@@ -147,7 +148,7 @@ class Plan:
         self._batches = [
             _Batch(
                 module.Launch(kernel, [in_place[number][1] for number in numbers], device),
-                torch.tensor(numbers).to(self._device, non_blocking=True),
+                Table(np.array(numbers, np.int64), self._device),
                 np.array([jobs[number].slots for number in numbers]),
             )
             for (module, kernel, device), numbers in alike.items()
@@ -185,9 +186,9 @@ class Plan:
             return self._batches[0].launch(numbers, taken)
         sums = torch.empty(self._count, self._sum_count, dtype=torch.float64, device=self._device)
         for (launch, jobs, _), device in zip(self._batches, self._devices, strict=True):
-            batch_sums = launch(numbers, None if taken is None else taken[jobs].to(device))
+            batch_sums = launch(numbers, None if taken is None else taken[jobs.on_device()].to(device))
             if self._sum_count:
-                sums[jobs] = batch_sums.to(self._device)
+                sums[jobs.on_device()] = batch_sums.to(self._device)
         for number, single in self._singles.items():
             single_sums = single(tensors, numbers, None if taken is None else taken[number : number + 1])
             if self._sum_count:

@@ -203,6 +203,11 @@ class BaseOptimizer(ProtocolOptimizer):
 
     def _conformed(self, group: Group, param: Tensor) -> Storage:
         """Access to a parameter's state, which is created or converted if need be."""
+        if param.is_cuda and not self.state[param] and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "this step would create optimizer state inside a CUDA graph, and each replay would reset it: "
+                "take one ordinary step, with every gradient present, before capturing"
+            )
         storage = self._storage(group, param, self.state[param])
         try:
             self._conform(group, storage)

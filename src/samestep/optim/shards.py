@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from samestep.kernels.gpu_tables import Table
 from samestep.kernels.norm import sum_of_squares
 
 
@@ -79,10 +81,12 @@ def add_up_shards(sums: Tensor, params: Sequence[Tensor]) -> Tensor:
         places[_sharding_groups(param)].append(place)
     sums = sums.clone()
     for groups, chosen in places.items():
-        part = sums[chosen]
+        # Indexing with a list would wait for a GPU.
+        index = Table(np.array(chosen, np.int64), sums.device).on_device()
+        part = sums[index]
         for group in groups:
             dist.all_reduce(part, group=group)
-        sums[chosen] = part
+        sums[index] = part
     return sums
 
 
