@@ -1,0 +1,131 @@
+"""Runs each example as its docstring says, and checks what it leaves behind."""
+
+import math
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from samestep import cli
+from tests.ray_cluster import ray_cluster  # noqa: F401
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(example, *args, workers=None):
+    """The example's standard output, under python or, with `workers`, under torchrun."""
+    launcher = []
+    if workers:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={workers}"]
+        launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, *launcher, str(EXAMPLES / example), *map(str, args)]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def numbers(pattern, output):
+    return [float(found) for found in re.findall(pattern.replace("#", r"([\d.]+)"), output)]
+
+
+def exported(directory, *options):
+    file = directory.with_suffix(".safetensors")
+    assert cli.main(["export", str(directory), str(file), *options]) == 0
+    return load_file(file)
+
+
+def assert_same_bits(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.fixture(scope="module")
+def digits_alone(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("digits") / "run"
+    return run("digits.py", "--epochs=3", "--output", directory), exported(directory)
+
+
+def test_digits_reports_the_accuracy_of_its_saved_model(digits_alone):
+    output, weights = digits_alone
+    example = runpy.run_path(str(EXAMPLES / "digits.py"))
+    model, digits = example["cnn"]().eval(), example["load_digits"]()
+    model.load_state_dict(weights)
+    guesses = model(torch.tensor(digits.images[1500:]).float()[:, None] / 16).argmax(1)
+    right = (guesses.numpy() == digits.target[1500:]).sum()
+    assert numbers("# of 297 held-out", output)[-1] == right > 0.9 * 297
+
+
+def test_digits_under_torchrun_prints_and_saves_the_same(digits_alone, tmp_path):
+    assert run("digits.py", "--epochs=3", "--output", tmp_path / "run", workers=2) == digits_alone[0]
+    assert_same_bits(exported(tmp_path / "run"), digits_alone[1])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the example would ask Ray for two GPUs")
+def test_digits_under_ray_saves_the_same(digits_alone, ray_cluster, tmp_path, monkeypatch):  # noqa: F811
+    # In this process, so that the example finds the fixture's cluster and starts none of its own.
+    monkeypatch.setattr(sys, "argv", ["digits.py", "--epochs=3", "--ray-workers=2", f"--output={tmp_path / 'run'}"])
+    runpy.run_path(str(EXAMPLES / "digits.py"), run_name="__main__")
+    assert len(list(max((tmp_path / "run").glob("step-*")).glob("worker-*"))) == 2
+    assert_same_bits(exported(tmp_path / "run"), digits_alone[1])
+
+
+def test_the_gan_finds_the_ring_and_is_the_same_when_torchrun_takes_over(tmp_path):
+    output = run("gan.py", "--steps=400", "--output", tmp_path / "alone")
+    (radius,), (spread,) = numbers("points: #", output), numbers(r"\+- #", output)
+    assert abs(radius - 2) < 0.25
+    assert spread < 0.5  # A Gaussian cloud of that mean radius has 1.05.
+
+    run("gan.py", "--steps=300", "--output", tmp_path / "resumed")
+    assert run("gan.py", "--steps=400", "--output", tmp_path / "resumed", workers=2) == output
+    for name in ("generator", "critic"):
+        assert_same_bits(exported(tmp_path / "resumed", "--model", name), exported(tmp_path / "alone", "--model", name))
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+def test_the_plain_loop_learns_with_int8_state(workers):
+    output = run("plain_loop.py", "--steps=200", "--lr=0.01", "--state-dtype=int8", workers=workers)
+    first, *_, last = numbers("loss #", output)
+    assert last < first / 10
+    assert numbers("# bytes per parameter", output) == [pytest.approx(2.1, abs=0.05)]
+
+
+@torch.no_grad()
+def unpadded_perplexity(directory, paragraphs, max_tokens):
+    """By transformers' own loss, on batches of paragraphs that are equally long."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(directory), AutoTokenizer.from_pretrained(directory)
+    rows = [tokenizer(paragraph)["input_ids"][:max_tokens] for paragraph in paragraphs]
+    batches = [torch.tensor([row for row in rows if len(row) == length]) for length in {len(row) for row in rows}]
+    assert len(batches) > 1, "the example had nothing to pad"
+    total = sum(model(batch, labels=batch).loss.item() * batch[:, 1:].numel() for batch in batches)
+    return math.exp(total / sum(len(row) - 1 for row in rows))
+
+
+def test_fine_tuning_lowers_perplexity_alike_on_one_worker_and_two(tmp_path):
+    text = "\n\n".join(topics.values())
+    (tmp_path / "text").write_text(text, encoding="utf-8")
+    options = ["--steps=3", "--batch-size=12", "--micro-batch-size=4", "--max-tokens=16"]
+    alone = run("finetune_lm.py", *options, "--output", tmp_path / "alone")
+    options += ["--strategy=zero", "--text", tmp_path / "text"]
+    together = run("finetune_lm.py", *options, "--output", tmp_path / "together", workers=2)
+
+    before, after = numbers("perplexity .*: #", alone)
+    assert after < 0.95 * before
+    assert numbers("perplexity .*: #", together) == pytest.approx([before, after], rel=1e-4)
+    assert numbers("# bytes per parameter", alone + together) == pytest.approx([2.06, 1.03], abs=0.02)
+
+    paragraphs = dict.fromkeys(" ".join(part.split()) for part in text.split("\n\n") if len(part.split()) >= 8)
+    saved = unpadded_perplexity(tmp_path / "together" / "model", list(paragraphs)[::20], max_tokens=16)
+    assert saved == pytest.approx(after, rel=1e-4)
