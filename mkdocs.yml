@@ -1,0 +1,44 @@
+site_name: samestep
+site_description: The same PyTorch training step on one worker or many and across a crash
+theme:
+  name: readthedocs
+  highlightjs: false
+strict: true
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Start: index.md
+  - Training:
+      - The loop: loop.md
+      - The same step: same-step.md
+      - Precision, state and strategy: choosing.md
+      - Checkpoints: checkpoints.md
+      - Clusters: clusters.md
+      - GPUs: gpu.md
+  - Optimizers:
+      - SGD, Adam, RMSprop and LAMB: optimizers.md
+      - Shampoo and Muon: matrix-optimizers.md
+  - Reference:
+      - Moving over: moving-over.md
+      - API: api.md
+      - Benchmarks: benchmarks.md
+      - Architecture: architecture.md
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_section_style: list
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
