@@ -55,7 +55,7 @@ class Node:
     __lshift__, __rshift__ = _operator("shl"), _operator("shr")
     __lt__, __le__ = _operator("lt", compares=True), _operator("le", compares=True)
     __gt__, __ge__ = _operator("gt", compares=True), _operator("ge", compares=True)
-    __ne__ = _operator("ne", compares=True)  # type: ignore[assignment]
+    __ne__ = _operator("ne", compares=True)
 
 
 def _node(op: str, type: str, *args: Node) -> Node:

@@ -140,14 +140,15 @@ def _compiled() -> Callable[[list[Tensor]], _Survey | None] | None:
         library = Library(_source(8 * words.index(probe._cdata), shim.aoti_torch_layout_strided()))
     except (AttributeError, OSError, ValueError):
         return None
-    constants = [id(Tensor), id(torch.nn.Parameter), *(ctypes.cast(each, ctypes.c_void_p).value for each in functions)]
+    pointers = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions]
+    constants = [id(Tensor), id(torch.nn.Parameter), *pointers]
     function, make_arguments = library.function("survey", hold_gil=True), ctypes.c_uint64 * len(_ARGUMENTS)
 
     def compiled(tensors: list[Tensor]) -> _Survey | None:
         addresses = (ctypes.c_int64 * len(tensors))()
         arguments = make_arguments(0, id(tensors), len(tensors), ctypes.addressof(addresses), *constants)
         function(arguments)
-        return (arguments[0], np.frombuffer(addresses, np.int64)) if arguments[0] else None
+        return (arguments[0], np.frombuffer(memoryview(addresses), np.int64)) if arguments[0] else None
 
     answer = compiled([probe])
     return compiled if answer and answer[1][0] == probe.data_ptr() else None

@@ -41,6 +41,8 @@ class BaseOptimizer(ProtocolOptimizer):
     absorb_scale = 1.0
     """What gradients are divided by as they are absorbed."""
 
+    _runners: dict[Hashable, tuple[Any, Runner]]
+    _indices: dict[int, int]
     _pickled: ClassVar[tuple[str, ...]] = ("max_grad_norm", "rows", "_pending")
     _takes_sparse: ClassVar[bool] = False
     # GradScaler then leaves the unscaling and the skipping to `step`.
@@ -110,7 +112,7 @@ class BaseOptimizer(ProtocolOptimizer):
         super().add_param_group(param_group)
         self._forget_plans()
 
-    def step(  # type: ignore[override]
+    def step(
         self,
         closure: Callable[[], Any] | None = None,
         *,
@@ -141,7 +143,7 @@ class BaseOptimizer(ProtocolOptimizer):
             scale = scale * torch.where(found_inf != 0, math.nan, 1.0).double()
         clip: Scalar = 1.0
         if self.max_grad_norm is not None and self.clips_itself:
-            clip = clip_factor(self._grad_norm(chosen) / abs(scale), self.max_grad_norm)
+            clip = clip_factor((self._grad_norm(chosen) / scale).abs(), self.max_grad_norm)
         for index, params, grads in work:
             scaling = {"scale": _on_host(scale), "factor": _on_host(self._pending.pop(index, 1.0) * clip), "salt": 0}
             decided = not any(isinstance(number, Tensor) for number in scaling.values())
@@ -235,8 +237,7 @@ class BaseOptimizer(ProtocolOptimizer):
         loading.load(self, state_dict, overrides)
 
     def _forget_plans(self) -> None:
-        self._runners: dict[Hashable, tuple[Any, Runner]] = {}
-        self._indices: dict[int, int] = {}
+        self._runners, self._indices = {}, {}
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: getattr(self, name) for name in self._pickled}

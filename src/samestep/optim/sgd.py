@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from samestep.kernels import rules
-from samestep.kernels.kernel import Numbers
+from samestep.kernels.kernel import Numbers, proceeds
 from samestep.optim import loading, options, shards
 from samestep.optim.base import BaseOptimizer
 from samestep.optim.protocol import Group, Scalar
@@ -93,7 +93,21 @@ class SGD(BaseOptimizer):
 
     def _update(self, group: Group, params: list[Tensor], grads: list[Tensor], scaling: Numbers) -> None:
         self._rescale_velocity(group)
-        self._run(rules.sgd, group, params, grads, {**_numbers(group), **scaling})
+        if not self._states(group) and any(grad.is_sparse for grad in grads):
+            params = [param for param in params if not self._update_sparsely(group, param, scaling)]
+            grads = [param.grad for param in params if param.grad is not None]
+        if params:
+            self._run(rules.sgd, group, params, grads, {**_numbers(group), **scaling})
+
+    def _update_sparsely(self, group: Group, param: Tensor, scaling: Numbers) -> bool:
+        """Touches only the elements that a sparse gradient names, if the others would stay as they are."""
+        grad, scale, factor = param.grad, scaling["scale"], scaling["factor"]
+        if grad is None or not grad.is_sparse or group["weight_decay"] or param in self.rows or param.itemsize < 4:
+            return False
+        go, length = proceeds(scale, factor), (1 if group["maximize"] else -1) * group["lr"] * factor / scale
+        values = torch.where(torch.as_tensor(go), grad._values() * length, 0).to(param.dtype)
+        param.add_(torch.sparse_coo_tensor(grad._indices(), values, grad.shape, check_invariants=False))
+        return True
 
     def _rescale_velocity(self, group: Group) -> None:
         if group["velocity_scale"] != group["stored_velocity_scale"]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from samestep.kernels import rules
 from samestep.kernels.formats import BLOCK, Block, Format, HalfRoot, HalfState, Part, Plain, Split, natural
 from samestep.kernels.kernel import Kernel
-from samestep.kernels.plan import Job, Plan
+from samestep.kernels.plan import Job, Plan, memory_order
 from samestep.optim import shards
 
 StateDtype = torch.dtype | Mapping[str, torch.dtype]
@@ -170,7 +170,7 @@ class Storage:
                 )
             if key == REST:
                 usable = tensor.dtype in _REST_DTYPES.values()
-            elif isinstance(part.dtype, torch.dtype) and (part.per_block or part.dtype == torch.int8):
+            elif part.per_block or part.dtype == torch.int8:
                 usable = tensor.dtype == part.dtype
             else:
                 usable = tensor.is_complex() if self.param.is_complex() else tensor.is_floating_point()
@@ -188,7 +188,7 @@ class Storage:
         contiguous = any(isinstance(format, Block) for format in formats)
         for state, format in zip(states, formats, strict=True):
             old = self.stored_format(state)
-            if old == format and not copy and all(self._in_place(state.name + part.suffix) for part in format.parts):
+            if old == format and not copy and all(self._fits(state.name, part, contiguous) for part in format.parts):
                 continue
             target = [self._allocate(part, contiguous=contiguous) for part in format.parts]
             if old == format:
@@ -204,9 +204,13 @@ class Storage:
                 self._keep(state.name, part, tensor)
         self._conform_rest(copy, contiguous)
 
-    def _in_place(self, key: str) -> bool:
-        tensor = self.values[key]
-        return tensor.device == self.param.device and shards.is_dtensor(tensor) == shards.is_dtensor(self.param)
+    def _fits(self, name: str, part: Part, contiguous: bool) -> bool:
+        """Whether a tensor is where a kernel can work on it in place."""
+        tensor = self.values[name + part.suffix]
+        if tensor.device != self.param.device or shards.is_dtensor(tensor) != shards.is_dtensor(self.param):
+            return False
+        tensor = shards.local(tensor)
+        return (tensor if contiguous else tensor.permute(memory_order(self.weight))).is_contiguous()
 
     def _conform_step(self, copy: bool) -> None:
         # A GPU decides for itself whether to skip a step. float64 counts exactly, and torch's optimizers accept it.
@@ -223,7 +227,12 @@ class Storage:
             self.values.pop(REST, None)
             return
         old = self.values.get(REST)
-        if old is not None and old.dtype == format.rest and not copy and self._in_place(REST):
+        if (
+            old is not None
+            and old.dtype == format.rest
+            and not copy
+            and self._fits("weight", format.parts[1], contiguous)
+        ):
             return
         rest = self._allocate(format.parts[1], contiguous=contiguous)
         if old is None:

@@ -56,7 +56,7 @@ class Wrapped(ProtocolOptimizer):
         elementwise = type(self.optimizer) in {getattr(torch.optim, name) for name in _ELEMENTWISE}
         return Capabilities(half_weights=False, scale=True, groups=True, flat_params=elementwise)
 
-    def step(  # type: ignore[override]
+    def step(
         self,
         closure: Callable[[], Any] | None = None,
         *,

@@ -1,0 +1,99 @@
+"""The `memory` and `startup` suites of optimizers.py. Each measurement has a new process to itself."""
+
+import ctypes
+import importlib
+import multiprocessing
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+from model_shapes import parameters
+from timing import print_table
+
+FORMATS = {
+    "torch fused, fp32": (torch.float32, None),
+    "fp32": (torch.float32, {}),
+    "fp32 weights, bf16 state": (torch.float32, {"state_dtype": torch.bfloat16}),
+    "fp32 weights, int8 state": (torch.float32, {"state_dtype": torch.int8}),
+    "bf16 weights, 32 bits, bf16 state": (torch.bfloat16, {"state_dtype": torch.bfloat16}),
+    "bf16 weights, 24 bits, int8 state": (torch.bfloat16, {"state_dtype": torch.int8, "master_bits": 24}),
+    "bf16 weights, 16 bits, int8 state": (torch.bfloat16, {"state_dtype": torch.int8, "master_bits": 16}),
+}
+
+
+def _in_new_process(function: Callable, *args: object):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        return executor.submit(function, *args).result()
+
+
+def _start_peak(device: torch.device) -> int:
+    """Resets the high-water mark, and returns the bytes in use."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    return _peak(device)
+
+
+def _peak(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def _memory(name: str, shapes: str, device: torch.device) -> tuple[float, float]:
+    """Bytes for each parameter: in the tensors, and at the process's peak over the first three steps."""
+    from samestep.optim import AdamW
+
+    dtype, options = FORMATS[name]
+
+    def build(params: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(params, fused=True) if options is None else AdamW(params, max_grad_norm=1.0, **options)
+
+    # A step on other tensors first, so that loading code is not counted.
+    build(parameters("small", dtype, device)[:2]).step()
+    before = _start_peak(device)
+    params = parameters(shapes, dtype, device)
+    optimizer = build(params)
+    _start_peak(device)
+    for _ in range(3):
+        optimizer.step()
+    state = [tensor for values in optimizer.state.values() for tensor in values.values()]
+    count = sum(param.numel() for param in params)
+    held = sum(tensor.nbytes for tensor in (*params, *(param.grad for param in params), *state))
+    return held / count, (_peak(device) - before) / count
+
+
+def print_memory(shapes: str, device: torch.device) -> None:
+    print("### memory: AdamW, bytes for each parameter in weights, gradients and state\n")
+    if device.type == "cpu" and not Path("/proc/self/clear_refs").exists():
+        print("Peak memory is measured on Linux only.\n")
+        return
+    sizes = {name: _in_new_process(_memory, name, shapes, device) for name in FORMATS}
+    rows = [(name, f"{held:.3f}", f"{peak:.3f}", f"{peak / held - 1:+.1%}") for name, (held, peak) in sizes.items()]
+    print_table(("", "held", "at the peak", "peak over held"), rows)
+
+
+def _startup(cache: str, device: torch.device) -> tuple[float, float]:
+    os.environ["SAMESTEP_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = cache
+    start = time.perf_counter()
+    optim = importlib.import_module("samestep.optim")
+    imported = time.perf_counter() - start
+    optimizer = optim.AdamW(parameters("small", torch.float32, device)[:4], max_grad_norm=1.0)
+    start = time.perf_counter()
+    optimizer.step()
+    return imported, time.perf_counter() - start
+
+
+def print_startup(shapes: str, device: torch.device) -> None:
+    print("### startup: seconds\n")
+    with tempfile.TemporaryDirectory() as cache:
+        runs = {name: _in_new_process(_startup, cache, device) for name in ("empty cache", "filled cache")}
+    rows = [(name, f"{imported:.3f}", f"{stepped:.3f}") for name, (imported, stepped) in runs.items()]
+    print_table(("", "import after torch", "first AdamW step with clipping"), rows)

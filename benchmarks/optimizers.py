@@ -1,0 +1,204 @@
+"""The speed and memory of our optimizers beside their peers: python benchmarks/optimizers.py [SUITE ...]
+
+All contenders of a suite step the same parameters in turn, and memory bandwidth is measured among them.
+A peer that is not installed, or does not run on the device, is named and left out.
+"""
+
+import argparse
+import contextlib
+import importlib
+import io
+import math
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import optimizer_footprint
+import torch
+from model_shapes import SHAPES, parameters
+from timing import hardware, interleaved, print_table, speedup
+
+from samestep import kernels, optim
+
+Params = list[torch.nn.Parameter]
+Step = Callable[[], object]
+
+
+class Contender(NamedTuple):
+    build: Callable[[Params], Step]
+    moved: float | None = None
+    """The bytes that it must move for each parameter."""
+    dtype: torch.dtype = torch.float32
+
+
+def plain(cls, **options) -> Callable[[Params], Step]:
+    return lambda params: cls(params, **options).step
+
+
+def peer(path: str, **options) -> Callable[[Params], Step]:
+    module, _, name = path.rpartition(".")
+    return lambda params: getattr(importlib.import_module(module), name)(params, **options).step
+
+
+def compiled(cls, **options) -> Callable[[Params], Step]:
+    return lambda params: torch.compile(cls(params, **options).step)
+
+
+def torch_clipped(params: Params) -> Step:
+    """`unscale_`, `clip_grad_norm_` and the fused step. A scale of 1 and a high limit keep the gradients' size."""
+    optimizer = torch.optim.AdamW(params, fused=True)
+    scaler = torch.amp.GradScaler(params[0].device.type, init_scale=1.0, growth_interval=1 << 30)
+    scaler.scale(params[0].new_zeros(()))
+
+    def step() -> None:
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(params, 1e6, foreach=True)
+        scaler.step(optimizer)
+        scaler.update()
+
+    return step
+
+
+def ours_clipped(params: Params) -> Step:
+    return partial(optim.AdamW(params, max_grad_norm=1.0).step, scale=1024.0)
+
+
+def decayed(cls, **options) -> Callable[[Params], Step]:
+    """Moments that have decayed into denormals under a gradient that stays zero."""
+
+    def build(params: Params) -> Step:
+        optimizer = cls(params, **options)
+        for param in params:
+            param.grad.zero_()
+        optimizer.step()
+        for state in optimizer.state.values():
+            state["exp_avg"].fill_(1e-40)
+        return optimizer.step
+
+    return build
+
+
+def suites() -> dict[str, dict[str, Contender]]:
+    """The first contender of each is the baseline."""
+    fused = {"torch fused": Contender(plain(torch.optim.AdamW, fused=True))}
+    momentum, centred = {"momentum": 0.9}, {"momentum": 0.9, "centered": True}
+    return {
+        "adamw": fused
+        | {
+            "samestep": Contender(plain(optim.AdamW), 28),
+            "samestep amsgrad": Contender(plain(optim.AdamW, amsgrad=True), 36),
+            "torch foreach": Contender(plain(torch.optim.AdamW, foreach=True)),
+            "torch compiled": Contender(compiled(torch.optim.AdamW)),
+            "optimi": Contender(peer("optimi.AdamW", lr=1e-3)),
+            "DeepSpeed CPU Adam": Contender(peer("deepspeed.ops.adam.DeepSpeedCPUAdam", weight_decay=1e-2)),
+        },
+        "clip": {"torch unscale, clip, fused": Contender(torch_clipped), "samestep": Contender(ours_clipped, 32)},
+        "narrow": fused
+        | {
+            "samestep bf16 state": Contender(plain(optim.AdamW, state_dtype=torch.bfloat16), 20),
+            "samestep fp16 state": Contender(plain(optim.AdamW, state_dtype=torch.float16), 20),
+            "samestep int8 state": Contender(plain(optim.AdamW, state_dtype=torch.int8), 16.125),
+            "samestep bf16 weights, 24 bits, int8 state": Contender(
+                plain(optim.AdamW, state_dtype=torch.int8, master_bits=24), 12.125, torch.bfloat16
+            ),
+        },
+        "8bit": {
+            "samestep int8 state": Contender(plain(optim.AdamW, state_dtype=torch.int8), 16.125),
+            "bitsandbytes": Contender(peer("bitsandbytes.optim.AdamW8bit")),
+            "torchao": Contender(peer("torchao.optim.AdamW8bit")),
+        },
+        "sgd": {
+            "torch fused": Contender(plain(torch.optim.SGD, fused=True, **momentum)),
+            "samestep": Contender(plain(optim.SGD, **momentum), 20),
+            "samestep, no momentum": Contender(plain(optim.SGD), 12),
+            "torch foreach": Contender(plain(torch.optim.SGD, foreach=True, **momentum)),
+            "torch compiled": Contender(compiled(torch.optim.SGD, **momentum)),
+            "optimi": Contender(peer("optimi.SGD", lr=1e-3, **momentum)),
+        },
+        "rmsprop": {
+            "torch default": Contender(plain(torch.optim.RMSprop)),
+            "samestep": Contender(plain(optim.RMSprop), 20),
+            "samestep centred, momentum": Contender(plain(optim.RMSprop, **centred), 36),
+            "torch foreach": Contender(plain(torch.optim.RMSprop, foreach=True)),
+            "torch compiled": Contender(compiled(torch.optim.RMSprop)),
+            "bitsandbytes": Contender(peer("bitsandbytes.optim.RMSprop")),
+        },
+        "lamb": {
+            "pytorch-optimizer": Contender(peer("pytorch_optimizer.Lamb", weight_decay=1e-2)),
+            "samestep": Contender(plain(optim.LAMB), 40),
+            "bitsandbytes": Contender(peer("bitsandbytes.optim.LAMB", weight_decay=1e-2)),
+        },
+        "small": fused
+        | {
+            "samestep": Contender(plain(optim.AdamW)),
+            "torch foreach": Contender(plain(torch.optim.AdamW, foreach=True)),
+        },
+        "denormal": {
+            "torch fused": Contender(decayed(torch.optim.AdamW, fused=True)),
+            "samestep": Contender(decayed(optim.AdamW), 28),
+        },
+    }
+
+
+def bandwidth_probes(count: int, device: torch.device) -> dict[str, tuple[Step, int]]:
+    """Plain passes over `count` float32 elements, and the bytes moved for each. The fastest sets the limit."""
+    a, b = torch.ones(count, device=device), torch.zeros(count, device=device)
+    if device.type == "cpu":
+        return {"a += b": (partial(a.add_, b), 12), "a *= 1": (partial(a.mul_, 1.0), 8)}
+    return {"copy": (partial(a.copy_, b), 8)}
+
+
+def run_suite(title: str, contenders: dict[str, Contender], shapes: str, device: torch.device, rounds: int) -> None:
+    count = sum(map(math.prod, SHAPES[shapes]))
+    print(f"### {title}: {len(SHAPES[shapes]):,} tensors, {count / 1e6:.1f}M parameters\n")
+    params = {dtype: parameters(shapes, dtype, device) for dtype in {each.dtype for each in contenders.values()}}
+    steps = {}
+    for name, contender in contenders.items():
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                step = contender.build(params[contender.dtype])
+                step(), step()
+            steps[name] = step
+        except Exception as error:
+            if name.startswith("samestep"):
+                raise
+            print(f"{name} does not run here: {type(error).__name__}: {str(error).strip().splitlines()[0]}\n")
+    probes = bandwidth_probes(count, device)
+    times = interleaved({name: probe for name, (probe, _) in probes.items()} | steps, rounds=rounds, device=device)
+    rates = {name: count * moved / statistics.median(times[name]) / 1e9 for name, (_, moved) in probes.items()}
+    fastest = max(rates, key=rates.__getitem__)
+
+    baseline, rows = next(iter(steps)), []
+    for name in steps:
+        moved = contenders[name].moved
+        share = f"{speedup(times[name], times[fastest]) * moved / probes[fastest][1]:.0%}" if moved else ""
+        ratio = speedup(times[name], times[baseline])
+        rows.append((name, f"{statistics.median(times[name]) * 1e3:.2f}", f"{ratio:.3g}x", moved or "", share))
+    print_table(("", "ms", f"speed over {baseline}", "bytes moved", f"share of {rates[fastest]:.1f} GB/s"), rows)
+
+
+def main() -> None:
+    timed = suites()
+    others = {"memory": optimizer_footprint.print_memory, "startup": optimizer_footprint.print_startup}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join([*timed, *others])}; default all")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--shapes", choices=SHAPES, default="gpt2", help="of every suite but `small`")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--skip", nargs="*", default=[], metavar="WORD", help="leave out contenders by part of a name")
+    args = parser.parse_args()
+    if unknown := set(args.suites) - {*timed, *others}:
+        parser.error(f"unknown suites {sorted(unknown)}")
+
+    print(f"{hardware(args.device)}; {kernels.describe(args.device)}\n")
+    for title in args.suites or [*timed, *others]:
+        if title in others:
+            others[title](args.shapes, args.device)
+        else:
+            chosen = {name: each for name, each in timed[title].items() if not any(word in name for word in args.skip)}
+            run_suite(title, chosen, "small" if title == "small" else args.shapes, args.device, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

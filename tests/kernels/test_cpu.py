@@ -1,0 +1,127 @@
+"""The compiled kernels against the reference, byte for byte."""
+
+import multiprocessing
+import os
+import platform
+import threading
+
+import llvmlite.binding as llvm
+import pytest
+import torch
+from torch.nn import Parameter
+
+from samestep import kernels, optim
+from samestep.kernels import cpu, cpu_compiler, cpu_loops, rules, threads
+from samestep.kernels.formats import BLOCK, Block, Half, Split
+from samestep.kernels.kernel import Kernel
+from tests.optim.problems import FORMATS, RULES, build, make_params, snapshot, train
+
+LARGE = [(cpu.CHUNK + 1,), (2100, 147), (5, 64_000)]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("rule", RULES)
+def test_every_rule_and_format_stores_the_bytes_of_the_reference(rule, format):
+    assert snapshot(train(build(rule, format), 4)) == snapshot(train(build(rule, format, backend="reference"), 4))
+
+
+@pytest.mark.parametrize(("rule", "format"), [("adamw", "fp32"), ("adamw", "bf16+8-int8"), ("lamb", "fp32-int8")])
+def test_the_bytes_do_not_depend_on_chunks_or_threads(rule, format, monkeypatch):
+    def run(count, **options):
+        torch.set_num_threads(count)
+        return snapshot(train(build(rule, format, LARGE, max_grad_norm=1.0, **options), 2))
+
+    expected = run(1, backend="reference")
+    assert run(1) == expected and run(3) == expected
+    monkeypatch.setattr(threads, "_openmp", lambda: None)
+    assert run(3) == expected
+
+
+def guarded(tensor, buffers):
+    """A copy at an odd offset of a larger buffer."""
+    buffer = torch.full((tensor.numel() + 2 * 201,), 77, dtype=tensor.dtype)
+    buffers.append(buffer)
+    return buffer[201:-201].view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize("format", ["fp32", "bf16+8-int8", "fp16+8-fp16"])
+def test_nothing_outside_a_tensor_is_written(format):
+    lengths = [0, 1, *(edge + off for edge in (16, BLOCK, 3 * 4096, cpu.CHUNK) for off in (-1, 0, 1))]
+    shapes = [*((1, length) for length in lengths), (0, 64), (3, 63), (3, 65)]
+    optimizer, buffers = train(build("adamw", format, shapes), 1), []
+    for param in optimizer.params:
+        param.data = guarded(param.data, buffers)
+        optimizer.state[param] = {key: guarded(value, buffers) for key, value in optimizer.state[param].items()}
+    addresses = [value.data_ptr() for state in optimizer.state.values() for value in state.values()]
+    assert snapshot(train(optimizer, 1)) == snapshot(
+        train(train(build("adamw", format, shapes, backend="reference"), 1), 1)
+    )
+    assert addresses == [value.data_ptr() for state in optimizer.state.values() for value in state.values()]
+    assert all((buffer[:201] == 77).all() and (buffer[-201:] == 77).all() for buffer in buffers)
+
+
+def test_padding_stays_out_of_scales_and_norms():
+    """With eps=0 a padded element's update is 0/0."""
+    results = [train(build("lamb", "fp32-int8", [(3, 70)], eps=0, backend=name), 1) for name in (None, "reference")]
+    assert snapshot(results[0]) == snapshot(results[1])
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs code for older x86 processors")
+@pytest.mark.parametrize("processor", ["x86-64", "haswell"])
+def test_narrower_vectors_give_the_same_bytes(processor, monkeypatch):
+    if processor == "haswell" and "+avx2" not in cpu_compiler._processor()[1]:
+        pytest.skip("needs AVX2")
+    cases = [("lamb", "bf16+8-int8"), ("amsgrad", "fp16+8-fp16")]
+    expected = [snapshot(train(build(*case), 2)) for case in cases]
+    monkeypatch.setattr(cpu_compiler, "_processor", lambda: (processor, ""))
+    monkeypatch.setattr(cpu, "_library", cpu._library.__wrapped__)
+    assert [snapshot(train(build(*case), 2)) for case in cases] == expected
+
+
+def test_the_code_is_vectorised_for_arm():
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    try:
+        machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
+    except RuntimeError:
+        pytest.skip("this llvmlite has no Arm back end")
+    operands = {"weight": Split(torch.bfloat16, torch.int8), "exp_avg": Block(True), "exp_avg_sq": Block(False)}
+    kernel = Kernel(rules.adam, (*operands.items(), ("grad", Half(torch.bfloat16))))
+    lines = machine.emit_assembly(llvm.parse_assembly(cpu_loops.source(kernel))).splitlines()
+    assert sum("fsqrt" in line and ".4s" in line for line in lines) == BLOCK // 4
+
+
+def step_large():
+    param = Parameter(torch.from_numpy(torch.empty(3 * cpu.CHUNK).numpy()))
+    param.detach().numpy()[:] = 1
+    param.grad = param.detach()
+    optim.SGD([param], lr=0.25).step()
+    return (param.detach().numpy() == 0.75).all()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_process_can_step_after_its_parent():
+    torch.set_num_threads(2)
+    assert step_large()
+    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(0 if step_large() else 1))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_optimizers_can_step_in_several_threads_at_once():
+    optimizers = [optim.AdamW(make_params(LARGE[:1]), max_grad_norm=1.0) for _ in range(4)]
+    workers = [threading.Thread(target=train, args=(optimizer, 5)) for optimizer in optimizers[1:]]
+    for worker in workers:
+        worker.start()
+    expected = snapshot(train(optimizers[0], 5))
+    for worker in workers:
+        worker.join()
+    assert all(snapshot(optimizer) == expected for optimizer in optimizers)
+
+
+def test_describe_names_the_kernel():
+    torch.set_num_threads(2)
+    assert kernels.describe("cpu") == f"compiled {cpu_compiler.instruction_set()} kernel on 2 threads"
+    assert kernels.describe("meta") == "plain torch reference"
