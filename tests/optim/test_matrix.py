@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 from samestep import optim
 from tests.optim.matrix_runs import error, gradients, run, weights
@@ -147,6 +148,15 @@ def test_rows_that_cut_a_block_are_refused(kind):
     with pytest.raises(ValueError, match="cut only every"):
         run(optimizer, [0])
     assert same(params, weights(SHAPES))
+
+
+def test_torchs_distributed_state_dict_goes_both_ways(kind):
+    models = [torch.nn.ParameterList(weights(SHAPES)) for _ in range(2)]
+    source, target = (kind(model.parameters()) for model in models)
+    run(source, STEPS[:4])
+    set_optimizer_state_dict(models[1], target, get_optimizer_state_dict(models[0], source))
+    models[1].load_state_dict(models[0].state_dict())
+    assert same(run(target, STEPS[4:]), run(source, STEPS[4:]))
 
 
 def test_flags():

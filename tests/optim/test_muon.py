@@ -75,14 +75,22 @@ def test_exchanges_state_with_torch(first, second):
 
 
 def test_a_group_without_muon_is_torchs_adamw():
-    shapes, options = [(5,), (3, 4, 2), (), (6, 4)], {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.2}
-    ours = Muon([{"params": weights(shapes), "use_muon": False, **options}, {"params": weights(SHAPES)}])
-    expected = run(torch.optim.AdamW(weights(shapes), **options), range(5))
-    torch.testing.assert_close(run(ours, range(5))[: len(shapes)], expected)
+    shapes, options = [(5,), (3, 4, 2), (), (6, 4)], {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.2}
+    group = {"params": weights(shapes), "use_muon": False, "adamw_betas": (0.8, 0.9), **options}
+    expected = run(torch.optim.AdamW(weights(shapes), betas=(0.8, 0.9), **options), range(5))
+    torch.testing.assert_close(run(Muon([group, {"params": weights(SHAPES)}]), range(5))[: len(shapes)], expected)
+
+
+def test_one_cycle_cycles_the_momentum_as_in_torch():
+    for optimizer in (torch.optim.Muon(weights(SHAPES)), Muon(weights(SHAPES))):
+        torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10, max_momentum=0.9)
+        assert optimizer.param_groups[0]["momentum"] == 0.9
 
 
 def test_a_refused_group_is_not_added():
     optimizer = Muon(weights(SHAPES))
     with pytest.raises(ValueError, match='"use_muon": False'):
         optimizer.add_param_group({"params": weights([(3,)])})
+    with pytest.raises(ValueError, match="adamw_betas"):
+        optimizer.add_param_group({"params": weights([(3,)]), "use_muon": False, "betas": (0.8, 0.9)})
     assert len(optimizer.param_groups) == 1

@@ -182,6 +182,16 @@ def test_zero_gradients_move_nothing_and_training_then_goes_on(soap):
     assert all(0 < (a - b).abs().max() < 0.1 for a, b in zip(run(optimizer, [0]), start, strict=True))
 
 
+@pytest.mark.parametrize("soap", [False, True])
+def test_channels_last_weights_and_scalars_are_updated_like_any_other(soap):
+    shapes = [(5, 4, 3, 2), ()]
+    conv, scalar = weights(shapes)
+    conv.data = conv.data.contiguous(memory_format=torch.channels_last)
+    expected = run(Shampoo(weights(shapes), soap=soap, precondition_vectors=True, **COMMON), STEPS)
+    found = run(Shampoo([conv, scalar], soap=soap, precondition_vectors=True, **COMMON), STEPS)
+    assert error(found, expected, weights(shapes)) == 0
+
+
 def test_a_parameter_that_starts_late_keeps_its_own_schedule():
     early, late = weights([(6, 6)] * 2)
     optimizer = Shampoo([early, late], **COMMON)

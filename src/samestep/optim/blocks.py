@@ -67,6 +67,10 @@ class KroneckerFactors(OptimizerModule):
         identities = [torch.eye(side, dtype=like.dtype, device=like.device) for side in sides]
         self.inverse_roots, self.eigenvectors = ([], identities) if soap else (identities, [])
 
+    @property
+    def transforms(self) -> list[Tensor]:
+        return self.inverse_roots or self.eigenvectors
+
     def suits(self, sides: tuple[int, ...], like: Tensor, soap: bool) -> bool:
         found = [(len(factor), factor.dtype, factor.device) for factor in self.factors]
         return found == [(side, like.dtype, like.device) for side in sides] and bool(self.eigenvectors) == soap

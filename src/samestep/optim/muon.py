@@ -57,7 +57,7 @@ def newton_schulz(x: Tensor, coefficients: tuple[float, float, float], steps: in
 
 
 def _orthogonalised(group: Group, matrices: list[Tensor]) -> list[Tensor]:
-    results = {}
+    results: dict[int, Tensor] = {}
     for batch in division.batches(range(len(matrices)), matrices.__getitem__):
         stack = torch.stack([matrices[number] for number in batch])
         stack = newton_schulz(stack, group["ns_coefficients"], group["ns_steps"], group["eps"])
@@ -83,9 +83,9 @@ class Muon(MatrixOptimizer):
     It takes torch's arguments, `Adam`'s `state_dtype`, `max_grad_norm`, `master_bits` and `backend`, and these:
 
     Args:
-        use_muon: False in a param group (embeddings, heads, vectors) gives it AdamW, with the group's `lr`, `betas`,
-            `eps` and `weight_decay`.
-        betas: of the groups that use AdamW.
+        use_muon: False in a param group (embeddings, heads, vectors) gives it AdamW, with the group's `lr`, `eps`
+            and `weight_decay`.
+        adamw_betas: of those groups. Under the name `betas`, torch's schedulers would cycle them and not `momentum`.
         ns_dtype: the type of the iteration: bfloat16 as in torch, float32 or float64.
     """
 
@@ -105,7 +105,7 @@ class Muon(MatrixOptimizer):
         adjust_lr_fn: str | None = None,
         *,
         use_muon: bool = True,
-        betas: tuple[float, float] = (0.9, 0.999),
+        adamw_betas: tuple[float, float] = (0.9, 0.999),
         ns_dtype: torch.dtype = torch.bfloat16,
         state_dtype: StateDtype = torch.float32,
         max_grad_norm: float | None = None,
@@ -122,7 +122,7 @@ class Muon(MatrixOptimizer):
             "ns_steps": ns_steps,
             "adjust_lr_fn": adjust_lr_fn,
             "use_muon": use_muon,
-            "betas": betas,
+            "adamw_betas": adamw_betas,
             "ns_dtype": ns_dtype,
         }
         super().__init__(
@@ -144,14 +144,16 @@ class Muon(MatrixOptimizer):
 
     def _update(self, group: Group, params: list[Tensor], grads: list[Tensor], scaling: Numbers) -> None:
         if not group["use_muon"]:
-            self._run(rules.adam, group, params, grads, {**adam_numbers(group, decoupled=True), **scaling})
+            adamw = adam_numbers(group | {"betas": group["adamw_betas"]}, decoupled=True)
+            self._run(rules.adam, group, params, grads, {**adamw, **scaling})
             return
         self._run(muon_momentum, group, params, grads, {"momentum": group["momentum"], **scaling})
         direction = partial(self._direction, group, scaling["factor"] / scaling["scale"])
 
-        updates, by_mesh = {}, defaultdict(list)
+        updates: dict[Tensor, Tensor] = {}
+        by_mesh = defaultdict(list)
         for param in filter(shards.is_dtensor, params):
-            by_mesh[param.device_mesh].append(param)
+            by_mesh[param.device_mesh].append(param)  # type: ignore[attr-defined]
         for sharded in by_mesh.values():
             parts, costs = list(map(direction, sharded)), [self._cost(group, param) for param in sharded]
             parts = division.on_whole_matrices(partial(_orthogonalised, group), parts, sharded, costs)
@@ -201,7 +203,9 @@ class Muon(MatrixOptimizer):
             if not isinstance(group[key], Tensor) and not group[key] >= 0:
                 raise ValueError(f"{label} should be >= 0 but is: {group[key]}")
         super()._check_group(group)
-        options.check_betas(group)
+        options.check_betas({"betas": group["adamw_betas"]})
+        if "betas" in group:
+            raise ValueError('Muon has no betas: give "momentum", or "adamw_betas" in a group with "use_muon": False')
         if group["adjust_lr_fn"] not in (None, "original", "match_rms_adamw"):
             raise ValueError(
                 f"Adjust learning rate function {group['adjust_lr_fn']} is not supported: "

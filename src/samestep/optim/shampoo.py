@@ -1,8 +1,7 @@
 """Shampoo (Gupta et al., 2018; Anil et al., 2020; Shi et al., 2023) and SOAP (Vyas et al., 2024)."""
 
 import math
-import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +10,12 @@ from torch.optim.optimizer import ParamsT
 from samestep.kernels import rules
 from samestep.kernels.kernel import Numbers, proceeds
 from samestep.kernels.ops import Ops
-from samestep.optim import blocks, division, loading, options, shampoo_step, shards
+from samestep.optim import blocks, division, loading, options, shards
 from samestep.optim.adam import MOMENTS
 from samestep.optim.matrix import ELEMENT_COST, MatrixOptimizer, row_count, wide_dtype
 from samestep.optim.protocol import Group
 from samestep.optim.registry import register
+from samestep.optim.shampoo_step import Piece, drop_non_finite, precondition
 from samestep.optim.state import State, StateDtype, Storage
 
 MOMENTUM = State("momentum_buffer")
@@ -35,16 +35,6 @@ def shampoo_weights(ops: Ops, h: Any, x: rules.Values) -> rules.Values:
     buffer = h.momentum * x["momentum_buffer"] + p
     p = ops.where(h.nesterov != 0, p + h.momentum * buffer, buffer)
     return {"momentum_buffer": buffer, "weight": x["weight"] - h.lr * p}
-
-
-class _Piece(NamedTuple):
-    """Views of one block's tensors."""
-
-    step: int
-    g: Tensor
-    moments: list[Tensor]
-    factors: list[Tensor]
-    transforms: list[Tensor]
 
 
 @register("shampoo")
@@ -168,27 +158,25 @@ class Shampoo(MatrixOptimizer):
             if group["weight_decay"] and not group["decoupled_weight_decay"]:
                 # Not `alpha=`, which is fused in some elements only, and which they are depends on the worker's rows.
                 g.add_(storage.weight.to(g.dtype) * group["weight_decay"])
-            moments = [self._read(group, param, state).contiguous() for state in states]
+            moments = {state: self._read(group, param, state).contiguous() for state in states}
             gradients.append(g)
-            read += zip([storage] * len(states), states, moments, strict=True)
-            pieces += self._pieces(group, param, int(step) + 1, [g, *moments])
-        _drop_non_finite(gradients)
+            read += [(storage, state, values) for state, values in moments.items()]
+            pieces += self._pieces(group, param, int(step) + 1, g, moments)
+        drop_non_finite(gradients)
         for batch in division.batches(pieces, lambda piece: piece.g, lambda piece: piece.step):
-            _precondition(group, states, batch)
+            precondition(group, batch)
         for storage, state, values in read:
             if values is not storage.values.get(state.name):
                 storage.write(state, values)
         return list(directions)
 
-    def _pieces(self, group: Group, param: Tensor, step: int, tensors: list[Tensor]) -> list[_Piece]:
+    def _pieces(self, group: Group, param: Tensor, step: int, g: Tensor, moments: dict[State, Tensor]) -> list[Piece]:
         shape, parts = self._layout(group, param)
-        tensors, pieces = [tensor.view(shape) for tensor in tensors], []
+        modules, pieces = self.state[param].get("blocks"), []
         for name, slices, _ in parts:
-            g, *moments = (tensor[slices] for tensor in tensors) if len(parts) > 1 else tensors
-            if module := self.state[param].get("blocks", {}).get(name):
-                pieces.append(_Piece(step, g, moments, module.factors, module.inverse_roots or module.eigenvectors))
-            else:
-                pieces.append(_Piece(step, g, moments, [], []))
+            m, v = (moments[state].view(shape)[slices] if state in moments else None for state in MOMENTS)
+            matrices = (modules[name].factors, modules[name].transforms) if modules else ([], [])
+            pieces.append(Piece(step, g.view(shape)[slices], m, v, *matrices))
         return pieces
 
     def _layout(self, group: Group, param: Tensor) -> blocks.Layout:
@@ -250,43 +238,3 @@ class Shampoo(MatrixOptimizer):
 
 def _is_preconditioned(group: Group, param: Tensor) -> bool:
     return bool(group["use_shampoo"] and param.numel() and (param.dim() > 1 or group["precondition_vectors"]))
-
-
-def _drop_non_finite(gradients: list[Tensor]) -> None:
-    """One NaN would spread through a factor to the whole block, for good."""
-    if not torch.stack([g.sum() for g in gradients]).sum().isfinite() and not all(
-        g.isfinite().all() for g in gradients
-    ):
-        warnings.warn(
-            "Shampoo counts the NaN and infinite elements of a gradient as 0. Pass max_grad_norm to skip such steps",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        for g in gradients:
-            g.nan_to_num_(0.0, 0.0, 0.0)
-
-
-def _precondition(group: Group, states: list[State], pieces: list[_Piece]) -> None:
-    """Replaces the blocks' gradients with their directions, and updates their state."""
-    steps, gradients, *rest = zip(*pieces, strict=True)
-    moments, factors, transforms = (list(zip(*each, strict=True)) for each in rest)
-    stacked = dict(zip(states, map(_stack, moments), strict=True))
-    m, v = map(stacked.get, MOMENTS)
-    # Always a copy, as BLAS may round differently at another alignment, and a view's depends on the worker's rows.
-    g = torch.stack(gradients)
-    batch = shampoo_step.Batch(steps[0], g, m, v, list(map(_stack, factors)), list(map(_stack, transforms)))
-    direction = (shampoo_step.soap_direction if group["soap"] else shampoo_step.shampoo_direction)(group, batch)
-    changed = [
-        (gradients, direction),
-        *zip(moments, stacked.values(), strict=True),
-        *zip(factors, batch.factors, strict=True),
-    ]
-    if shampoo_step.refreshes(group, batch.step):
-        changed += zip(transforms, batch.transforms, strict=True)
-    for targets, stack in changed:
-        if stack.data_ptr() != targets[0].data_ptr():
-            torch._foreach_copy_(targets, stack.unbind())
-
-
-def _stack(tensors: tuple[Tensor, ...]) -> Tensor:
-    return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)

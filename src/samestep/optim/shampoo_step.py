@@ -1,6 +1,7 @@
 """The formulas of Shampoo and SOAP, on a batch of blocks that have one shape and one step count."""
 
-from dataclasses import dataclass
+import warnings
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,9 +10,8 @@ from samestep.optim import kronecker
 from samestep.optim.protocol import Group
 
 
-@dataclass
-class Batch:
-    """Stacked blocks. The functions below update `m`, `v`, `factors` and `transforms` in place."""
+class Piece(NamedTuple):
+    """Views of one block's tensors or, along a new first dimension, those of a batch of blocks."""
 
     step: int
     """Counted from 1."""
@@ -23,21 +23,62 @@ class Batch:
     transforms: list[Tensor]
 
 
-def first_refresh(group: Group) -> int:
+def precondition(group: Group, pieces: list[Piece]) -> None:
+    """Replaces the blocks' gradients with their directions, and updates their state."""
+    steps, gradients, ms, vs, factors, transforms = zip(*pieces, strict=True)
+    changed: list[tuple[tuple[Tensor, ...], Tensor]] = []
+
+    def stacked(tensors: tuple[Tensor, ...], changes: bool = True) -> Tensor:
+        if len(tensors) == 1:
+            return tensors[0][None]
+        stack = torch.stack(tensors)
+        if changes:
+            changed.append((tensors, stack))
+        return stack
+
+    batch = Piece(
+        steps[0],
+        # Always a copy: BLAS may round differently at another alignment, and a view's depends on the worker's rows.
+        torch.stack(gradients),
+        None if ms[0] is None else stacked(ms),
+        None if vs[0] is None else stacked(vs),
+        [stacked(side) for side in zip(*factors, strict=True)],
+        [stacked(side, _refreshes(group, steps[0])) for side in zip(*transforms, strict=True)],
+    )
+    direction = _soap_direction(group, batch) if group["soap"] else _shampoo_direction(group, batch)
+    for tensors, stack in (*changed, (gradients, direction)):
+        torch._foreach_copy_(tensors, stack.unbind())
+
+
+def drop_non_finite(gradients: list[Tensor]) -> None:
+    """One NaN would spread through a factor to the whole block, for good."""
+    if not torch.stack([g.sum() for g in gradients]).sum().isfinite() and not all(
+        g.isfinite().all() for g in gradients
+    ):
+        warnings.warn(
+            "Shampoo counts the NaN and infinite elements of a gradient as 0. Pass max_grad_norm to skip such steps",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        for g in gradients:
+            g.nan_to_num_(0.0, 0.0, 0.0)
+
+
+def _first_refresh(group: Group) -> int:
     return group["start_preconditioning_step"] or group["precondition_frequency"]
 
 
-def refreshes(group: Group, step: int) -> bool:
+def _refreshes(group: Group, step: int) -> bool:
     """Whether this step computes new roots or eigenvectors."""
-    return step >= first_refresh(group) and (step - first_refresh(group)) % group["precondition_frequency"] == 0
+    return step >= _first_refresh(group) and (step - _first_refresh(group)) % group["precondition_frequency"] == 0
 
 
-def shampoo_direction(group: Group, batch: Batch) -> Tensor:
+def _shampoo_direction(group: Group, batch: Piece) -> Tensor:
     m_hat, grafted = _first_order(group, batch, batch.g)
     beta = _accumulate(group, batch)
-    if not batch.factors or batch.step < first_refresh(group):
+    if not batch.factors or batch.step < _first_refresh(group):
         return grafted
-    if refreshes(group, batch.step):
+    if _refreshes(group, batch.step):
         correction, degree = 1 - beta**batch.step if beta < 1 else 1, 2 * len(batch.factors)
         for factor, root in zip(batch.factors, batch.transforms, strict=True):
             root.copy_(kronecker.inverse_root(factor / correction, root, degree, group["matrix_eps"]))
@@ -45,19 +86,19 @@ def shampoo_direction(group: Group, batch: Batch) -> Tensor:
     return direction if group["graft"] is None else direction.mul_(_norm(grafted) / _norm(direction))
 
 
-def soap_direction(group: Group, batch: Batch) -> Tensor:
+def _soap_direction(group: Group, batch: Piece) -> Tensor:
     """Adam in the eigenbasis, in which `m` and `v` are kept too."""
-    bases = batch.transforms if batch.step > first_refresh(group) else []
+    bases = batch.transforms if batch.step > _first_refresh(group) else []
     _, rotated = _first_order(group, batch, kronecker.transformed(batch.g, bases))
     direction = kronecker.transformed(rotated, (basis.mT for basis in bases))
     # The basis follows the update: in one fitted to this very gradient, Adam would blow its rounding errors up.
     _accumulate(group, batch)
-    if batch.factors and refreshes(group, batch.step):
+    if batch.factors and _refreshes(group, batch.step):
         _change_basis(batch, first=not bases)
     return direction
 
 
-def _change_basis(batch: Batch, *, first: bool) -> None:
+def _change_basis(batch: Piece, *, first: bool) -> None:
     assert batch.v is not None
     # The moments are copied first: BLAS may round differently at the alignment of another worker's view.
     v, turns = batch.v.clone(), []
@@ -75,7 +116,7 @@ def _change_basis(batch: Batch, *, first: bool) -> None:
         batch.m.copy_(kronecker.transformed(batch.m.clone(), turns))
 
 
-def _first_order(group: Group, batch: Batch, g: Tensor) -> tuple[Tensor, Tensor]:
+def _first_order(group: Group, batch: Piece, g: Tensor) -> tuple[Tensor, Tensor]:
     """Updates the moments, and returns m̂ and the direction of the grafting method."""
     (beta1, beta2), graft = map(float, group["betas"]), group["graft"]
     m_hat = g if batch.m is None else batch.m.lerp_(g, 1 - beta1) / (1 - beta1**batch.step)
@@ -86,7 +127,7 @@ def _first_order(group: Group, batch: Batch, g: Tensor) -> tuple[Tensor, Tensor]
     return m_hat, torch.div(m_hat, root.add_(group["eps"]), out=root)
 
 
-def _accumulate(group: Group, batch: Batch) -> float:
+def _accumulate(group: Group, batch: Piece) -> float:
     beta = float(group["betas"][1] if group["factor_beta"] is None else group["factor_beta"])
     kronecker.accumulate(batch.factors, batch.g, beta)
     return beta
