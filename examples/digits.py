@@ -45,10 +45,11 @@ def train(config):
 
     engine = samestep.Engine(seed=0, bitwise=True)
     model = engine.prepare_model(cnn())
-    optimizer = engine.prepare_optimizer(SGD(model.parameters(), momentum=0.9, weight_decay=1e-4))
+    optimizer = engine.prepare_optimizer(SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=1e-4))
     loader = engine.prepare_data_loader(DataLoader(training, batch_size=64, shuffle=True), micro_batch_size=16)
     held_out_loader = engine.prepare_data_loader(DataLoader(held_out, batch_size=128))
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.1, total_steps=config["epochs"] * len(loader))
+    steps = config["epochs"] * len(loader)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done / steps)
     engine.checkpoint(config["output"], every=100, extra={"scheduler": scheduler})
 
     for step in engine.steps(loader, epochs=config["epochs"]):
