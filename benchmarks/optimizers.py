@@ -5,63 +5,19 @@ A peer that is not installed, or does not run on the device, is named and left o
 """
 
 import argparse
-import contextlib
-import importlib
-import io
 import math
 import statistics
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import optimizer_footprint
+import optimizers_cuda
 import torch
+from contenders import Contender, Params, Step, compiled, ours_clipped, peer, plain, torch_clipped, warmed_up
 from model_shapes import SHAPES, parameters
 from timing import hardware, interleaved, print_table, speedup
 
 from samestep import kernels, optim
-
-Params = list[torch.nn.Parameter]
-Step = Callable[[], object]
-
-
-class Contender(NamedTuple):
-    build: Callable[[Params], Step]
-    moved: float | None = None
-    """The bytes that it must move for each parameter."""
-    dtype: torch.dtype = torch.float32
-
-
-def plain(cls, **options) -> Callable[[Params], Step]:
-    return lambda params: cls(params, **options).step
-
-
-def peer(path: str, **options) -> Callable[[Params], Step]:
-    module, _, name = path.rpartition(".")
-    return lambda params: getattr(importlib.import_module(module), name)(params, **options).step
-
-
-def compiled(cls, **options) -> Callable[[Params], Step]:
-    return lambda params: torch.compile(cls(params, **options).step)
-
-
-def torch_clipped(params: Params) -> Step:
-    """`unscale_`, `clip_grad_norm_` and the fused step. A scale of 1 and a high limit keep the gradients' size."""
-    optimizer = torch.optim.AdamW(params, fused=True)
-    scaler = torch.amp.GradScaler(params[0].device.type, init_scale=1.0, growth_interval=1 << 30)
-    scaler.scale(params[0].new_zeros(()))
-
-    def step() -> None:
-        scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(params, 1e6, foreach=True)
-        scaler.step(optimizer)
-        scaler.update()
-
-    return step
-
-
-def ours_clipped(params: Params) -> Step:
-    return partial(optim.AdamW(params, max_grad_norm=1.0).step, scale=1024.0)
 
 
 def decayed(cls, **options) -> Callable[[Params], Step]:
@@ -153,17 +109,7 @@ def run_suite(title: str, contenders: dict[str, Contender], shapes: str, device:
     count = sum(map(math.prod, SHAPES[shapes]))
     print(f"### {title}: {len(SHAPES[shapes]):,} tensors, {count / 1e6:.1f}M parameters\n")
     params = {dtype: parameters(shapes, dtype, device) for dtype in {each.dtype for each in contenders.values()}}
-    steps = {}
-    for name, contender in contenders.items():
-        try:
-            with contextlib.redirect_stdout(io.StringIO()):
-                step = contender.build(params[contender.dtype])
-                step(), step()
-            steps[name] = step
-        except Exception as error:
-            if name.startswith("samestep"):
-                raise
-            print(f"{name} does not run here: {type(error).__name__}: {str(error).strip().splitlines()[0]}\n")
+    steps = warmed_up(contenders, params)
     probes = bandwidth_probes(count, device)
     times = interleaved({name: probe for name, (probe, _) in probes.items()} | steps, rounds=rounds, device=device)
     rates = {name: count * moved / statistics.median(times[name]) / 1e9 for name, (_, moved) in probes.items()}
@@ -184,15 +130,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join([*timed, *others])}; default all")
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--shapes", choices=SHAPES, default="gpt2", help="of every suite but `small`")
+    parser.add_argument("--shapes", choices=SHAPES, help="of every suite but `small`; default gpt2, and 1b on CUDA too")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--skip", nargs="*", default=[], metavar="WORD", help="leave out contenders by part of a name")
     args = parser.parse_args()
-    if unknown := set(args.suites) - {*timed, *others}:
-        parser.error(f"unknown suites {sorted(unknown)}")
+    known = [*optimizers_cuda.suites()] if args.device.type == "cuda" else [*timed, *others]
+    if unknown := set(args.suites) - {*known}:
+        parser.error(f"unknown suites {sorted(unknown)}: on {args.device.type} there are {', '.join(known)}")
+    if args.device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU and a CUDA build of torch")
 
     print(f"{hardware(args.device)}; {kernels.describe(args.device)}\n")
-    for title in args.suites or [*timed, *others]:
+    if args.device.type == "cuda":
+        shapes = [args.shapes] if args.shapes else ["gpt2", "1b"]
+        optimizers_cuda.run(args.suites or known, shapes, args.device, args.rounds, args.skip)
+        return
+    args.shapes = args.shapes or "gpt2"
+    for title in args.suites or known:
         if title in others:
             others[title](args.shapes, args.device)
         else:
