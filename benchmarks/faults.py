@@ -157,6 +157,7 @@ def newest(directory):
 def kill_at_random(scratch, directory, rng):
     """Start the run on some workers and kill -9 one or all. Says what the kill hit, or None if the run had ended."""
     workers, before = rng.randint(1, 4), newest(directory)
+    unfinished = set(directory.glob(".samestep-partial-*/*"))
     victims = [rng.randrange(workers)] if rng.random() < 0.5 else range(workers)
     with Crew(scratch, workers, train, directory, strategy=rng.choice(["ddp", "zero"])) as crew:
         if rng.random() < 0.15:  # While starting or resuming. A lone survivor would wait for its peer to join.
@@ -173,7 +174,9 @@ def kill_at_random(scratch, directory, rng):
         if -signal.SIGKILL not in codes:
             crew.result()
             return None
-    moment = "in the middle of a save" if any(directory.glob(".samestep-partial-*")) else "between saves"
+    moment = "between saves" if newest(directory) > before else "before a first save"
+    if set(directory.glob(".samestep-partial-*/*")) - unfinished:
+        moment = "in the middle of a save"
     return ("all workers" if len(victims) == workers else "one of several workers"), moment
 
 

@@ -31,7 +31,8 @@ def train(Engine, directory, faults):
     layers = nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Dropout(0.2), nn.Linear(16, 6)
     model = engine.prepare_model(nn.Sequential(*layers))
     lr = 0.01 * (engine.world_size if "lr-by-workers" in faults else 1)
-    optimizer = engine.prepare_optimizer(AdamW(model.parameters(), lr=lr))
+    state_dtype = torch.bfloat16 if "bf16-state" in faults else torch.float32
+    optimizer = engine.prepare_optimizer(AdamW(model.parameters(), lr=lr, state_dtype=state_dtype))
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
     size = None if "no-micro-batches" in faults else 4
     loader = engine.prepare_data_loader(DataLoader(data, 16, shuffle=True), micro_batch_size=size)
@@ -88,10 +89,10 @@ def test_an_unsaved_scheduler_and_data_that_depends_on_the_rank_are_both_found(t
 
 
 def test_an_unsaved_counter_is_found(tmp_path):
-    code, output = verify(tmp_path, "unsaved-counter")
+    code, output = verify(tmp_path, "unsaved-counter", "bf16-state")
     assert code == 1
     assert re.search("resumed DIFFERENT at step 3: on the same batch.*cause: unsaved state: a counter", output)
-    assert "2 workers the same, within 0.001" in output
+    assert "2 workers the same, within 0.1 " in output
 
 
 def test_a_script_that_differs_from_itself_is_found(tmp_path):

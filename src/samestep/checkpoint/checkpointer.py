@@ -111,6 +111,7 @@ class Checkpointer:
         """Raise the error of a write that has failed, and save if it is time to."""
         if self._pending and (self._pending[0].done() and self._pending[0].exception()):
             self.wait()
+        self._saved = None
         if self._every is not None and steps_done % self._every == 0:
             self.save(steps_done)
         elif self._every is not None and not self._reserved:
@@ -148,7 +149,12 @@ class Checkpointer:
 
     def _finish(self, write: Write, destination: Destination, step: int) -> None:
         write.finish(destination, self._group)
-        if self._workers.is_main and self._keep is not None:
+        if not self._workers.is_main:
+            return
+        # The script has loaded an earlier checkpoint and gone on from there, so a resume must not take these.
+        for path in (path for later, path in store.checkpoints(self.directory).items() if later > step):
+            store.set_aside(path, "abandoned")
+        if self._keep is not None:
             store.prune(self.directory, step, self._keep)
 
     def _claim(self) -> None:
@@ -206,7 +212,7 @@ class Checkpointer:
     @staticmethod
     def _set_aside(damaged: dict[Path, str], used: Path) -> None:
         for path, fault in damaged.items():
-            kept = store.set_aside(path)
+            kept = store.set_aside(path, "damaged")
             warn(f"{fault}. Resuming from {used.name}; the damaged one is kept as {kept.name}")
 
     def _carry_on(self, manifest: dict[str, Any], overrides: Values) -> None:

@@ -109,9 +109,9 @@ def prune(directory: Path, step: int, keep: int) -> None:
             path.rmdir()
 
 
-def set_aside(path: Path) -> Path:
-    """Rename a damaged checkpoint, so that it is neither loaded, overwritten nor deleted."""
-    names = (path.with_name(f"{path.name}.damaged{f'-{n}' if n else ''}") for n in itertools.count())
+def set_aside(path: Path, reason: str) -> Path:
+    """Rename a checkpoint, so that it is neither loaded, overwritten nor deleted."""
+    names = (path.with_name(f"{path.name}.{reason}{f'-{n}' if n else ''}") for n in itertools.count())
     return path.rename(next(name for name in names if not name.exists()))
 
 

@@ -12,7 +12,8 @@ from samestep.cli.verify_compare import Change, Difference, History, first_diffe
 from samestep.cli.verify_probe import START, Trial, read_records, run_script
 from samestep.workers.launch import launch
 
-_TOLERANCE_FP32, _TOLERANCE_16_BIT = 1e-3, 1e-1
+# Rounding to 16 or 8 bits turns a change in the last bit of a sum into one that is thousands of times larger.
+_TOLERANCE_FP32, _TOLERANCE_NARROW = 1e-3, 1e-1
 
 
 class ScriptError(Exception):
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="T",
         help=f"the relative difference allowed between numbers of workers without bitwise=True "
-        f"(default: {_TOLERANCE_FP32} in fp32, otherwise {_TOLERANCE_16_BIT})",
+        f"(default: {_TOLERANCE_FP32}, or {_TOLERANCE_NARROW} with 16-bit precision or narrow optimizer state)",
     )
     parser.add_argument("script", metavar="SCRIPT", help="a Python file that trains with samestep.Engine")
     parser.add_argument("args", metavar="ARGS", nargs=argparse.REMAINDER, help="the script's own arguments")
@@ -88,7 +89,7 @@ class _Verification:
     def _scales(self) -> bool:
         tolerance = None if self.facts["bitwise"] else self.args.tolerance
         if tolerance is None and not self.facts["bitwise"]:
-            tolerance = _TOLERANCE_FP32 if self.facts["precision"] == "fp32" else _TOLERANCE_16_BIT
+            tolerance = _TOLERANCE_NARROW if self.facts["rounds"] else _TOLERANCE_FP32
         several = self._trial(f"{self.args.workers} workers", "several", workers=self.args.workers)
         difference = first_difference(self.expected, several, range(START, self.args.steps), tolerance)
         return self._report("workers", difference, tolerance)
@@ -96,6 +97,8 @@ class _Verification:
     def _report(self, change: Change, difference: Difference | None, tolerance: float | None = None) -> bool:
         if difference is not None:
             print(difference.describe(change, self.facts))
+            if tolerance is not None and difference.evidence == "result":
+                print(f"    (more than the {tolerance:g} allowed for rounding, which bitwise=True would rule out)")
         elif tolerance is None:
             print("the same, to the bit")
         else:

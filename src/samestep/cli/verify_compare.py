@@ -106,7 +106,7 @@ def _compare(history: History, workers: list[Record], step: int, tolerance: floa
 
 def _close(found: Any, expected: Any, tolerance: float | None) -> bool:
     if tolerance is not None and isinstance(found, float) and isinstance(expected, float):
-        return math.isclose(found, expected, rel_tol=tolerance)
+        return math.isclose(found, expected, rel_tol=1e-6)
     return repr(found) == repr(expected)
 
 

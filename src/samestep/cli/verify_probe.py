@@ -152,6 +152,7 @@ def recording_engine(trial: Trial) -> type:
             record = self.__record or self.__begin(self.__done or 0)
             for number, optimizer in enumerate(optimizers):
                 for place, group in enumerate(optimizer.param_groups):
+                    record.facts["rounds"] |= group.get("state_dtype", torch.float32) != torch.float32
                     where = f"group {place} of optimizer {len(record.losses) + number}"
                     for key, value in group.items():
                         if isinstance(value, float | tuple) or (isinstance(value, Tensor) and value.numel() == 1):
@@ -167,6 +168,7 @@ def recording_engine(trial: Trial) -> type:
             facts = {key: self.__facts[key] for key in ("precision", "bitwise", "strategy")}
             loader: dict[str, Any] = self.__facts.get("loader") or next(iter(self.__facts["loaders"].values()), {})
             facts |= {key: loader.get(key) for key in ("micro_batch_size", "batch_size_is", "shard")}
+            facts["rounds"] = facts["precision"] != "fp32"
             facts["checkpoints"] = self.__directory is not None
             if self.__done is None:
                 self.__write(Record(START, facts))
