@@ -154,6 +154,20 @@ def test_late_frozen_empty_and_mixed_parameters():
     both(scenario)
 
 
+def test_parameters_that_take_turns_to_have_gradients():
+    def scenario(make):
+        params = make_params([(4, 4), (4, 4), (7,), (4, 4)])
+        optimizer = make(params)
+        for step in range(1, 32):
+            set_grads(params, step)
+            for place, param in enumerate(params):
+                param.grad = param.grad if step >> place & 1 else None
+            optimizer.step()
+        return params
+
+    both(scenario)
+
+
 def test_parameters_that_share_memory_are_each_applied():
     def scenario(make):
         (first,) = make_params([(600_000,)])

@@ -98,6 +98,15 @@ def test_overrides_replace_stored_options_and_other_keys_survive():
     assert new.state[new.params[0]]["mine"][0] == 1
 
 
+def test_the_state_at_the_end_of_a_schedule_loads():
+    old = build("adamw")
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(old, 0.1, total_steps=10, anneal_strategy="linear")
+    for _ in range(10):
+        train(old, 1)
+        scheduler.step()
+    assert resume(build("adamw"), old).get_lr() == old.get_lr() < 0
+
+
 def test_a_state_from_before_the_first_step_loads():
     optimizer = resume(train(build("adamw"), 2), build("adamw"))
     assert snapshot(train(optimizer, 2)) == snapshot(train(build("adamw"), 2))

@@ -34,6 +34,13 @@ class Kernel:
     rule: Rule
     operands: tuple[tuple[str, Format], ...]
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.rule, self.operands))
+
     @cached_property
     def columns(self) -> tuple[Part, ...]:
         """Its tensors, in order. The step count, a 0-d float64, follows unless the rule is stateless."""

@@ -36,7 +36,7 @@ def _real_values(tensor: Tensor) -> Tensor:
 
 def _known_plan(tensors: list[Tensor], backend: str | None) -> Plan | None:
     found = survey(tensors)
-    return next((plan for name, plan in _recent.plans if name == backend and plan.follow(*found)), None)
+    return next((plan for name, plan in _recent.plans if name == backend and plan.follow(found)), None)
 
 
 def sum_of_squares(tensors: Sequence[Tensor], backend: str | None = None) -> Tensor:

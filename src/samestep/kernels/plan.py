@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +15,9 @@ from samestep.kernels.formats import BLOCK
 from samestep.kernels.gpu_tables import Table
 from samestep.kernels.graph import trace
 from samestep.kernels.kernel import Extent, Kernel, Numbers
-from samestep.kernels.survey import survey
+from samestep.kernels.survey import ORDINARY, Survey, survey
 
 _COMPILED_TYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int16, torch.int8}
-_ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 class Job(NamedTuple):
@@ -34,13 +34,6 @@ def memory_order(tensor: Tensor) -> list[int]:
     """The dimensions from outermost to innermost."""
     dims = list(range(tensor.dim()))
     return dims if tensor.is_contiguous() else sorted(dims, key=tensor.stride().__getitem__, reverse=True)
-
-
-def _extent(job: Job, tensors: Sequence[Tensor]) -> Extent:
-    first = tensors[job.slots[0]]
-    length = first.numel()
-    row = length // len(first) if job.kernel.blocked and length else 0
-    return Extent(length, row if row % BLOCK else length, job.start, job.seed)
 
 
 def _views(job: Job, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -68,8 +61,50 @@ def _check(job: Job, tensors: Sequence[Tensor]) -> None:
                 f"parameter {job.seed} is {tuple(first.shape)} on {first.device}, but its gradient or state is "
                 f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}: clear them after changing a parameter"
             )
-        if type(tensor) in _ORDINARY and tensor.numel() and not tensor.untyped_storage().nbytes():
+        if type(tensor) in ORDINARY and tensor.numel() and not tensor.untyped_storage().nbytes():
             raise RuntimeError(f"the memory of parameter {job.seed} or its gradient was freed: restore it first")
+
+
+class _Route(NamedTuple):
+    """What the layouts of a job's tensors decide."""
+
+    module: ModuleType | None
+    device: torch.device
+    length: int
+    row: int
+    in_place: bool
+    written_bytes: int
+
+
+_routes: dict[Hashable, _Route] = {}
+"""By kernel, back end and layouts. A model whose parameters take turns to have gradients needs a new plan each step."""
+
+
+def _route(job: Job, tensors: Sequence[Tensor], backend: str | None) -> _Route:
+    _check(job, tensors)
+    views = _views(job, tensors)
+    first, length = views[0], views[0].numel()
+    compilable = all(part.dtype in _COMPILED_TYPES for part in job.kernel.columns)
+    compilable &= all(type(view) in ORDINARY for view in views)
+    module = compiled_backend(first.device, backend) if compilable else None
+    row = length // len(first) if job.kernel.blocked and length else 0
+    in_place = module is not None and all(map(_is_dense, views))
+    written_bytes = first.nbytes if in_place and 0 in trace(job.kernel).stores else 0
+    return _Route(module, first.device, length, row if row % BLOCK else length, in_place, written_bytes)
+
+
+def _find_routes(
+    jobs: Sequence[Job], tensors: Sequence[Tensor], layouts: list[int], backend: str | None
+) -> list[_Route]:
+    # A survey does not see that a view is negated.
+    known = {} if any(map(Tensor.is_neg, tensors)) else _routes
+    if len(known) > 1 << 14:
+        known.clear()
+    routes = []
+    for job in jobs:
+        key = job.kernel, backend, *map(layouts.__getitem__, job.slots)
+        routes.append(known.get(key) or known.setdefault(key, _route(job, tensors, backend)))
+    return routes
 
 
 def _overlapping(spans: list[tuple[int, int, int]]) -> set[int]:
@@ -116,45 +151,35 @@ class Plan:
     def __init__(self, jobs: Sequence[Job], tensors: list[Tensor], backend: str | None = None) -> None:
         self._count, self._sum_count = len(jobs), len(jobs[0].kernel.rule.sums)
         self._device = tensors[0].device if tensors[0].device.type != "mps" else torch.device("cpu")
-        self._singles: dict[int, _Single] = {}
-        written, spans, in_place = [], [], {}
-        for number, job in enumerate(jobs):
-            _check(job, tensors)
-            extent, views = _extent(job, tensors), _views(job, tensors)
-            compilable = all(part.dtype in _COMPILED_TYPES for part in job.kernel.columns)
-            compilable &= all(type(view) in _ORDINARY for view in views)
-            module = compiled_backend(views[0].device, backend) if compilable else None
-            if module is None or not all(map(_is_dense, views)):
-                self._singles[number] = _Single(
-                    job, extent, module and module.Launch(job.kernel, [extent], views[0].device)
-                )
-                continue
-            in_place[number] = module, extent
-            if 0 in trace(job.kernel).stores and extent.length:
-                written.append(job.slots[0])
-                spans.append((views[0].data_ptr(), views[0].data_ptr() + views[0].nbytes, number))
+        layouts, addresses = survey(tensors)
+        self._layouts = layouts.tobytes()
+        routes = _find_routes(jobs, tensors, layouts.tolist(), backend)
 
-        self._written, self._written_slots = written, np.array(written, np.int64)
-
+        writers = [number for number, route in enumerate(routes) if route.written_bytes]
+        self._written = [jobs[number].slots[0] for number in writers]
+        self._written_slots = np.array(self._written, np.int64)
+        begins = zip(addresses[self._written_slots].tolist(), writers, strict=True)
         # Parameters that share memory take turns, as they do in torch.
-        for number in _overlapping(spans):
-            module, extent = in_place.pop(number)
-            launch = module.Launch(jobs[number].kernel, [extent], tensors[jobs[number].slots[0]].device)
-            self._singles[number] = _Single(jobs[number], extent, launch)
+        sharing = _overlapping([(begin, begin + routes[number].written_bytes, number) for begin, number in begins])
 
-        alike = defaultdict(list)
-        for number, (module, _) in in_place.items():
-            alike[module, jobs[number].kernel, tensors[jobs[number].slots[0]].device].append(number)
+        self._singles: dict[int, _Single] = {}
+        alike: dict[tuple[Any, Kernel, torch.device], dict[int, Extent]] = defaultdict(dict)
+        for number, (job, route) in enumerate(zip(jobs, routes, strict=True)):
+            extent = Extent(route.length, route.row, job.start, job.seed)
+            if route.in_place and number not in sharing:
+                alike[route.module, job.kernel, route.device][number] = extent
+            else:
+                launch = route.module and route.module.Launch(job.kernel, [extent], route.device)
+                self._singles[number] = _Single(job, extent, launch)
         self._batches = [
             _Batch(
-                module.Launch(kernel, [in_place[number][1] for number in numbers], device),
-                Table(np.array(numbers, np.int64), self._device),
-                np.array([jobs[number].slots for number in numbers]),
+                module.Launch(kernel, list(extents.values()), device),
+                Table(np.array(list(extents), np.int64), self._device),
+                np.array([jobs[number].slots for number in extents]),
             )
-            for (module, kernel, device), numbers in alike.items()
+            for (module, kernel, device), extents in alike.items()
         ]
         self._devices = [device for _, _, device in alike]
-        self._layouts, addresses = survey(tensors)
         self._bind(addresses)
 
     def _bind(self, addresses: np.ndarray) -> None:
@@ -162,14 +187,14 @@ class Plan:
         for batch in self._batches:
             batch.launch.bind(addresses[batch.slots])
 
-    def follow(self, layouts: Hashable, addresses: np.ndarray) -> bool:
-        """Points the launches at the tensors of this `survey`, or returns False if they need another plan."""
-        if layouts != self._layouts:
+    def follow(self, found: Survey) -> bool:
+        """Points the launches at the surveyed tensors, or returns False if they need another plan."""
+        layouts, addresses = found
+        if layouts.tobytes() != self._layouts:
             return False
         if addresses.tobytes() != self._addresses.tobytes():
-            moved = addresses != self._addresses
-            # Gradients move all the time. What is written may have come to overlap, and address 0 is freed memory.
-            if moved[self._written_slots].any() or not addresses[moved].all():
+            # Gradients move all the time, but what is written may have come to overlap.
+            if (addresses != self._addresses)[self._written_slots].any():
                 return False
             self._bind(addresses)
         return True

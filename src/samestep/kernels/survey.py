@@ -6,33 +6,39 @@ torch's stable C interface instead, wherever that is found and gives the answers
 
 import ctypes
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_Survey = tuple[Hashable, np.ndarray]
-
 _FIELDS = {"dtype": "i32", "device_type": "i32", "device_index": "i32", "dim": "i64"}
-_GETTERS = ("layout", *_FIELDS, "sizes", "strides", "data_ptr")
-_ARGUMENTS = ("hash", "list", "count", "addresses", "tensor_class", "parameter_class", "item", *_GETTERS)
+_GETTERS = ("layout", *_FIELDS, "storage_size", "sizes", "strides", "data_ptr")
+_ARGUMENTS = ("read", "list", "count", "results", "tensor_class", "parameter_class", "item", *_GETTERS)
 _MULTIPLIER = 0x9E3779B97F4A7C15 - (1 << 64)
+ORDINARY = (Tensor, torch.nn.Parameter)
 
 
-def survey(tensors: list[Tensor]) -> _Survey:
-    """A value that changes with any tensor's class, type, device, shape or strides, and each one's address."""
+class Survey(NamedTuple):
+    """An int64 for each tensor."""
+
+    layouts: np.ndarray
+    """A hash of its class, type, device, shape and strides, and of whether it has any memory."""
+    addresses: np.ndarray
+
+
+def survey(tensors: list[Any]) -> Survey:
     compiled = _compiled()
-    return (compiled and compiled(tensors)) or _in_python(tensors)
+    return (compiled and compiled(tensors)) or Survey(*np.array([*map(_in_python, tensors)], np.int64).reshape(-1, 2).T)
 
 
-def _in_python(tensors: list[Tensor]) -> _Survey:
-    dense = [isinstance(tensor, Tensor) and tensor.layout == torch.strided for tensor in tensors]
-    if not all(dense):
-        return tuple(dense), np.zeros(len(tensors), np.int64)
-    layouts = tuple((type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride()) for tensor in tensors)
-    return layouts, np.array([tensor.data_ptr() for tensor in tensors], np.int64)
+def _in_python(tensor: Any) -> tuple[int, int]:
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+        return 0, 0
+    kind = None if type(tensor) in ORDINARY and tensor.untyped_storage().nbytes() else type(tensor)
+    return hash((kind, tensor.dtype, tensor.device, tensor.shape, tensor.stride())), tensor.data_ptr()
 
 
 def _mix(name: str, previous: str, word: str) -> str:
@@ -60,10 +66,10 @@ def _item(name: str, index: str, handle_offset: int) -> str:
 
 
 def _source(handle_offset: int, strided: int) -> str:
-    """It stores a hash of the layouts in its first argument, or leaves 0 there if it meets anything unusual."""
+    """It fills `results` with the layouts, then the addresses, and sets `read` unless it meets anything unusual."""
     arguments = "".join(
         f"\n  %{name}.at = getelementptr ptr, ptr %arguments, i64 {place}"
-        f"\n  %{name} = load {'i64' if name in ('hash', 'count') else 'ptr'}, ptr %{name}.at"
+        f"\n  %{name} = load {'i64' if name in ('read', 'count') else 'ptr'}, ptr %{name}.at"
         for place, name in enumerate(_ARGUMENTS)
     )
     # The loop is bound by cache misses, so it asks for a later tensor's record in advance.
@@ -72,7 +78,7 @@ def _source(handle_offset: int, strided: int) -> str:
         f"\n  call void @llvm.prefetch.p0(ptr %line.{offset}, i32 0, i32 3, i32 1)"
         for offset in range(0, 256, 64)
     )
-    fields, previous = "", "%running"
+    fields, previous = "", "%has_memory.word"
     for name, type in _FIELDS.items():
         widen = "bitcast" if type == "i64" else "zext"
         fields += f"{_get(name, type)}\n  %{name}.word = {widen} {type} %{name}.value to i64"
@@ -81,10 +87,10 @@ def _source(handle_offset: int, strided: int) -> str:
 define void @survey(ptr %arguments) {{
 start:{arguments}
   %answer = alloca i64
+  %addresses = getelementptr i64, ptr %results, i64 %count
   br label %next_tensor
 next_tensor:
-  %index = phi i64 [0, %start], [%next_index, %next_dim]
-  %running = phi i64 [1, %start], [%shape_hash, %next_dim]
+  %index = phi i64 [0, %start], [%next_index, %tensor_read]
   %finished = icmp eq i64 %index, %count
   br i1 %finished, label %done, label %check_class
 check_class:
@@ -96,8 +102,11 @@ check_class:
   br i1 %this.ordinary, label %check_layout, label %give_up
 check_layout:{_get("layout", "i32")}
   %dense = icmp eq i32 %layout.value, {strided}
-  br i1 %dense, label %read, label %give_up
-read:{fields}{_get("sizes", "ptr")}{_get("strides", "ptr")}{_get("data_ptr", "i64")}
+  br i1 %dense, label %read_fields, label %give_up
+read_fields:{_get("storage_size", "i64")}
+  %has_memory = icmp ne i64 %storage_size.value, 0
+  %has_memory.word = select i1 %has_memory, i64 {_MULTIPLIER}, i64 {_MULTIPLIER >> 7}
+  {fields}{_get("sizes", "ptr")}{_get("strides", "ptr")}{_get("data_ptr", "i64")}
   %address_at = getelementptr i64, ptr %addresses, i64 %index
   store i64 %data_ptr.value, ptr %address_at
   %next_index = add i64 %index, 1
@@ -106,10 +115,10 @@ read:{fields}{_get("sizes", "ptr")}{_get("strides", "ptr")}{_get("data_ptr", "i6
   %failed = icmp ne i32 %error, 0
   br i1 %failed, label %give_up, label %next_dim
 next_dim:
-  %axis = phi i64 [0, %read], [%next_axis, %read_dim]
-  %shape_hash = phi i64 [{previous}, %read], [%with_stride, %read_dim]
+  %axis = phi i64 [0, %read_fields], [%next_axis, %read_dim]
+  %shape_hash = phi i64 [{previous}, %read_fields], [%with_stride, %read_dim]
   %dims_over = icmp eq i64 %axis, %dim.value
-  br i1 %dims_over, label %next_tensor, label %read_dim
+  br i1 %dims_over, label %tensor_read, label %read_dim
 read_dim:
   %size_at = getelementptr i64, ptr %sizes.value, i64 %axis
   %stride_at = getelementptr i64, ptr %strides.value, i64 %axis
@@ -118,8 +127,12 @@ read_dim:
   {_mix("with_size", "%shape_hash", "%size")}{_mix("with_stride", "%with_size", "%stride")}
   %next_axis = add i64 %axis, 1
   br label %next_dim
+tensor_read:
+  %layout_at = getelementptr i64, ptr %results, i64 %index
+  store i64 %shape_hash, ptr %layout_at
+  br label %next_tensor
 done:
-  store i64 %running, ptr %arguments
+  store i64 1, ptr %arguments
   ret void
 give_up:
   ret void
@@ -128,7 +141,7 @@ give_up:
 
 
 @cache
-def _compiled() -> Callable[[list[Tensor]], _Survey | None] | None:
+def _compiled() -> Callable[[list[Any]], Survey | None] | None:
     from samestep.kernels.cpu_compiler import Library
 
     probe = torch.empty(3, 2, device="cpu")[1:]
@@ -144,11 +157,11 @@ def _compiled() -> Callable[[list[Tensor]], _Survey | None] | None:
     constants = [id(Tensor), id(torch.nn.Parameter), *pointers]
     function, make_arguments = library.function("survey", hold_gil=True), ctypes.c_uint64 * len(_ARGUMENTS)
 
-    def compiled(tensors: list[Tensor]) -> _Survey | None:
-        addresses = (ctypes.c_int64 * len(tensors))()
-        arguments = make_arguments(0, id(tensors), len(tensors), ctypes.addressof(addresses), *constants)
+    def compiled(tensors: list[Any]) -> Survey | None:
+        results = np.empty((2, len(tensors)), np.int64)
+        arguments = make_arguments(0, id(tensors), len(tensors), results.ctypes.data, *constants)
         function(arguments)
-        return (arguments[0], np.frombuffer(memoryview(addresses), np.int64)) if arguments[0] else None
+        return Survey(results[0], results[1]) if arguments[0] else None
 
     answer = compiled([probe])
-    return compiled if answer and answer[1][0] == probe.data_ptr() else None
+    return compiled if answer and answer.addresses[0] == probe.data_ptr() else None

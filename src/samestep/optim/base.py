@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -83,6 +84,10 @@ class BaseOptimizer(ProtocolOptimizer):
     def _check_group(self, group: Group) -> None:
         """Raises if a group's options make no sense."""
         options.check_common(group, self.all_states)
+
+    def _recheck_group(self, group: Group) -> None:
+        """The same for a group that has been in use, whose rate is a scheduler's: OneCycleLR can end just below 0."""
+        self._check_group(group | {"lr": 0.0})
 
     def _conform(self, group: Group, storage: Storage, *, copy: bool = False) -> None:
         """Gives one parameter the state that the group calls for. With `copy`, it has just been loaded."""
@@ -189,13 +194,14 @@ class BaseOptimizer(ProtocolOptimizer):
         states = self._states(group) if states is None else states
         settings = states, group["state_dtype"], group["master_bits"], group["backend"], len(self.rows)
         known, runner = self._runners.get((rule, id(group), key), (None, None))
-        values = list(map(self.state.__getitem__, params))
-        if runner is None or known != settings or not runner.follow(params, grads, values):
-            self._check_group(group)
-            self._check_dense(grads or ())
-            storages = [self._conformed(group, param) for param in params]
-            runner = Runner(rule, states, storages, grads, self.rows)
+        if runner is None or known != settings:
+            runner = Runner(rule, states, self.rows)
             self._runners[rule, id(group), key] = copy.deepcopy(settings), runner
+        values = list(map(self.state.__getitem__, params))
+        if not runner.follow(params, grads, values):
+            self._recheck_group(group)
+            self._check_dense(grads or ())
+            runner.plan(params, grads, values, partial(self._conformed, group))
         return runner.run(params, numbers, taken)
 
     def _storage(self, group: Group, param: Tensor, values: dict[str, Any]) -> Storage:

@@ -89,7 +89,7 @@ def _groups(optimizer: "BaseOptimizer", state_dict: dict[str, Any], overrides: M
         if current["params"] and (missing := [key for key in optimizer.telling_options if key not in saved]):
             raise ValueError(f"the state is from another kind of optimizer than {kind}: group {index} has no {missing}")
         group = optimizer._merged_group(current, copy.deepcopy(saved)) | {"params": current["params"]} | dict(overrides)
-        optimizer._check_group(group)
+        (optimizer._check_group if "lr" in overrides else optimizer._recheck_group)(group)
         groups.append(group)
     return groups
 

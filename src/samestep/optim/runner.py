@@ -1,9 +1,9 @@
 """Runs a rule on an optimizer's parameters, at a cost in Python of a microsecond or two for each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
-from itertools import chain
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,39 +22,86 @@ def _kernel(rule: Rule, operands: tuple[tuple[str, Format], ...]) -> Kernel:
     return Kernel(rule, operands)
 
 
+class _Recipe(NamedTuple):
+    """How to run a rule on one parameter whose state conforms."""
+
+    kernel: Kernel
+    columns: list[int]
+    """Places among its weight, its gradient, and the tensors of its state."""
+    start: int
+    seed: int
+    backend: str | None
+    tensor_count: int
+    direct: bool
+    """Whether a plan can take its tensors as they are."""
+
+
 class Runner:
-    """A plan for some parameters, and the means to tell whether it still fits them and their state.
+    """Keeps a plan for one rule on some parameters, and makes another when it no longer fits them and their state.
 
     The plan's list of tensors is the weights, the gradients if the rule has any, then every tensor of each state.
     """
 
-    def __init__(
-        self,
-        rule: Rule,
-        states: tuple[State, ...],
-        storages: Sequence[Storage],
-        grads: Sequence[Tensor] | None,
-        rows: Mapping[Tensor, range],
-    ) -> None:
-        params, values = [storage.param for storage in storages], [storage.values for storage in storages]
-        self._ids, self._keys = list(map(id, params)), _keys(values)
-        self._rows = [rows.get(param) for param in params]
-        listed = [*params, *(grads or ()), *chain.from_iterable(map(dict.values, values))]
-        self._direct = all(map(_is_direct, listed)) and not any(self._rows)
-        self._tensors = self._local_tensors(params, grads, values) if not self._direct else listed
+    _plan: Plan
 
-        jobs, slot = [], len(params) + len(grads or ())
-        for number, storage in enumerate(storages):
-            keys = [key for key, value in storage.values.items() if isinstance(value, Tensor)]
-            slots = {key: place for place, key in enumerate(keys, slot)} | {"weight": number}
-            slot += len(keys)
-            operands = [("weight", storage.weight_format), *((state.name, storage.format(state)) for state in states)]
-            if grads is not None:
-                slots["grad"] = len(params) + number
-                operands.append(("grad", natural(grads[number].dtype.to_real())))
-            columns = [slots[name + part.suffix] for name, format in operands for part in format.parts]
-            jobs.append(Job(_kernel(rule, tuple(operands)), [*columns, slots["step"]], storage.start, storage.seed))
-        self._plan = Plan(jobs, self._tensors, storages[0].backend)
+    def __init__(self, rule: Rule, states: tuple[State, ...], rows: Mapping[Tensor, range]) -> None:
+        self._rule, self._states, self._all_rows = rule, states, rows
+        self._recipes: dict[Hashable, _Recipe] = {}
+        self._ids: list[int] = []
+        self._keys = _keys([])
+        self._rows: list[range | None] = []
+        self._direct = True
+        self._tensors: list[Tensor] = []
+
+    def follow(self, params: Sequence[Tensor], grads: Sequence[Tensor] | None, values: list[dict[str, Any]]) -> bool:
+        """Gets ready to run on these, or returns False if that takes a new plan."""
+        if list(map(id, params)) != self._ids or _keys(values) != self._keys:
+            return False
+        tensors = (_listed if self._direct else self._local_tensors)(params, grads, values)
+        if fits := self._plan.follow(survey(tensors)):
+            self._tensors = tensors
+        return fits
+
+    def plan(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor] | None,
+        values: list[dict[str, Any]],
+        conformed: Callable[[Tensor], Storage],
+    ) -> None:
+        """Gets ready to run on these. Only a parameter that has not been seen as it is now is looked at closely."""
+        self._ids = []
+        signatures = _signatures(params, grads, values)
+        new = {n: conformed(params[n]) for n, signature in enumerate(signatures) if signature not in self._recipes}
+        if new:
+            signatures = _signatures(params, grads, values)
+            for number, storage in new.items():
+                self._recipes[signatures[number]] = self._recipe(storage, None if grads is None else grads[number])
+        recipes = [self._recipes[signature] for signature in signatures]
+
+        self._rows = [self._all_rows.get(param) for param in params] if self._all_rows else [None] * len(params)
+        self._direct = all(recipe.direct for recipe in recipes) and not any(self._rows)
+        tensors = (_listed if self._direct else self._local_tensors)(params, grads, values)
+        jobs, first = [], len(params) + len(grads or ())
+        for number, recipe in enumerate(recipes):
+            slots = [number, len(params) + number, *range(first, first + recipe.tensor_count)]
+            jobs.append(Job(recipe.kernel, [slots[column] for column in recipe.columns], recipe.start, recipe.seed))
+            first += recipe.tensor_count
+        self._plan = Plan(jobs, tensors, recipes[0].backend)
+        self._ids, self._keys, self._tensors = list(map(id, params)), _keys(values), tensors
+
+    def _recipe(self, storage: Storage, grad: Tensor | None) -> _Recipe:
+        keys = ["weight", "grad", *(key for key, value in storage.values.items() if isinstance(value, Tensor))]
+        operands = [("weight", storage.weight_format), *((state.name, storage.format(state)) for state in self._states)]
+        if grad is not None:
+            operands.append(("grad", natural(grad.dtype.to_real())))
+        columns = [
+            *(keys.index(name + part.suffix) for name, format in operands for part in format.parts),
+            keys.index("step"),
+        ]
+        direct = all(map(_is_direct, [storage.param, *([] if grad is None else [grad]), *storage.values.values()]))
+        kernel = _kernel(self._rule, tuple(operands))
+        return _Recipe(kernel, columns, storage.start, storage.seed, storage.backend, len(keys) - 2, direct)
 
     def _local_tensors(
         self, params: Sequence[Tensor], grads: Sequence[Tensor] | None, values: Sequence[dict[str, Any]]
@@ -66,18 +113,6 @@ class Runner:
         tensors += [shards.local(each) for state in values for each in state.values() if isinstance(each, Tensor)]
         return list(map(real, tensors))
 
-    def follow(self, params: Sequence[Tensor], grads: Sequence[Tensor] | None, values: list[dict[str, Any]]) -> bool:
-        """Gets ready to run on these, or returns False if they need another runner."""
-        if list(map(id, params)) != self._ids or _keys(values) != self._keys:
-            return False
-        if self._direct:
-            tensors = [*params, *(grads or ()), *chain.from_iterable(map(dict.values, values))]
-        else:
-            tensors = self._local_tensors(params, grads, values)
-        if fits := self._plan.follow(*survey(tensors)):
-            self._tensors = tensors
-        return fits
-
     def run(self, params: Sequence[Tensor], numbers: Numbers, taken: Tensor | None) -> Tensor:
         tensors, self._tensors = self._tensors, []
         if not self._direct:
@@ -86,12 +121,29 @@ class Runner:
         return self._plan.run(tensors, numbers, taken)
 
 
+def _listed(params: Sequence[Tensor], grads: Sequence[Tensor] | None, values: Sequence[dict[str, Any]]) -> list[Any]:
+    return [*params, *(grads or ()), *chain.from_iterable(map(dict.values, values))]
+
+
+def _signatures(
+    params: Sequence[Tensor], grads: Sequence[Tensor] | None, values: Sequence[dict[str, Any]]
+) -> list[Hashable]:
+    """For each parameter, all that its recipe depends on."""
+    layouts, count = survey(_listed(params, grads, values)).layouts.tolist(), len(params)
+    of_grads = layouts[count : 2 * count] if grads else [None] * count
+    of_states = iter(layouts[count + len(grads or ()) :])
+    # A sparse gradient has no layout to tell its type by.
+    return [
+        (id(param), layouts[n], of_grads[n], grads and grads[n].dtype, *state, *islice(of_states, len(state)))
+        for n, (param, state) in enumerate(zip(params, values, strict=True))
+    ]
+
+
 def _keys(values: Sequence[dict[str, Any]]) -> tuple[list[int], list[str]]:
     return list(map(len, values)), list(chain.from_iterable(values))
 
 
 def _is_direct(value: object) -> bool:
-    """Whether a plan can take this as it is."""
     if not isinstance(value, Tensor):
         return False
     return value.layout == torch.strided and not value.is_complex() and not shards.is_dtensor(value)

@@ -111,7 +111,7 @@ class SGD(BaseOptimizer):
 
     def _rescale_velocity(self, group: Group) -> None:
         if group["velocity_scale"] != group["stored_velocity_scale"]:
-            self._check_group(group)
+            self._recheck_group(group)
             for param in dict.fromkeys(group["params"]):
                 if self.state.get(param):
                     factor = group["velocity_scale"] / group["stored_velocity_scale"]
