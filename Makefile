@@ -8,8 +8,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt tor
 demo: $(VENV)/.base
 	$(BIN)/samestep demo $(ARGS)
 
+# On the CPU, wherever it runs: test-gpu has the rest.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

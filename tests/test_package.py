@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "nested": set(),
     "scalars": set(),
     "kernels": set(),
-    "optim": {"kernels"},
+    "optim": SHARED | {"kernels"},
     "workers": SHARED,
     "precision": SHARED,
     "data": SHARED | {"workers"},

@@ -21,7 +21,7 @@ from samestep.optim.base import BaseOptimizer
 from samestep.parallel import choose_strategy
 from samestep.precision import LossScale, Precision
 from samestep.training.loop import Loop
-from samestep.training.models import check_model, place_model, target_device
+from samestep.training.models import check_model, check_unchanged, place_model, target_device
 from samestep.training.profile import Stopwatch
 from samestep.training.registry import Registry
 from samestep.training.result import StepResult
@@ -233,6 +233,8 @@ class Engine:
         for name, limit in (("epochs", epochs), ("max_steps", max_steps)):
             if limit is not None and not (hasattr(limit, "__index__") and limit >= 0):
                 raise ValueError(f"{name}={limit!r} must be a whole number, 0 or more")
+        self._strategy.settle()
+        check_unchanged(self._run.models, self._strategy.sums.index)
         if self._bitwise:
             loader.check_bitwise()
         return self._loop.steps(loader, epochs, max_steps, progress)
@@ -309,6 +311,7 @@ class Engine:
         """
         if self._loop.checkpointer is not None or self._loop.running:
             raise RuntimeError("call engine.checkpoint once, before engine.steps; engine.save makes further copies")
+        self._strategy.settle()
         checkpointer = checkpoint.Checkpointer(self._run, directory, every, keep, extra)
         checkpointer.resume(overrides)
         self._loop.checkpointer, self._registry.closed = checkpointer, True
@@ -317,6 +320,7 @@ class Engine:
 
     def save(self, path: StrPath, *, extra: Mapping[str, Any] | None = None) -> None:
         """Writes one checkpoint of all that was prepared, and of `extra`, to the directory `path`."""
+        self._strategy.settle()
         checkpoint.save(self._run, path, extra)
 
     def load(
@@ -337,6 +341,7 @@ class Engine:
         """
         if self._loop.running and not models_only:
             raise RuntimeError("engine.load would move the running steps loop: leave it with step.stop() first")
+        self._strategy.settle()
         checkpoint.load(self._run, path, extra, overrides, models_only)
 
     def full_state_dict(self, model_or_optimizer: nn.Module | Optimizer) -> dict[str, Any]:

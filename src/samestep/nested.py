@@ -11,10 +11,10 @@ import torch
 
 def children(value: Any) -> list[Any] | None:
     """What a container holds, or `None` for anything else."""
+    if isinstance(value, (list, tuple)):
+        return list(value)
     if isinstance(value, Mapping):
         return list(value.values())
-    if isinstance(value, list | tuple):
-        return list(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
     return None

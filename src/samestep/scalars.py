@@ -10,9 +10,9 @@ Flag = bool | torch.Tensor
 
 
 def where(condition: Flag, if_true: Any, if_false: Any) -> Scalar:
-    if isinstance(condition, torch.Tensor):
-        return torch.where(condition, if_true, if_false)
-    return if_true if condition else if_false
+    if isinstance(condition, bool):
+        return if_true if condition else if_false
+    return torch.where(condition, if_true, if_false)
 
 
 def is_not_finite(value: Scalar) -> Flag:
@@ -26,7 +26,7 @@ def divide(numerator: Scalar, denominator: Scalar) -> Scalar:
 
 def is_one(value: Scalar) -> bool:
     """Whether multiplying fp32 numbers by this is known to change nothing."""
-    return not isinstance(value, torch.Tensor) and abs(value - 1) < 1e-12
+    return isinstance(value, float) and abs(value - 1) < 1e-12
 
 
 def on_device(value: Scalar, device: torch.device) -> torch.Tensor:

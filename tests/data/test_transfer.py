@@ -5,7 +5,7 @@ from types import MappingProxyType, SimpleNamespace
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
-from samestep.data.transfer import to_device
+from samestep.data.transfer import dense_parts, to_device
 from samestep.nested import tensors_in
 
 META = torch.device("meta")
@@ -40,6 +40,16 @@ def test_containers_keep_their_types_and_the_original_is_untouched():
 def test_an_objects_own_to_method_comes_before_its_being_a_tuple():
     moved = to_device(pack_sequence([torch.ones(2)]), META)
     assert (type(moved), moved.data.device, moved.batch_sizes.device.type) == (PackedSequence, META, "cpu")
+
+
+def test_the_memory_of_sparse_and_nested_tensors_is_found():
+    dense = torch.eye(2)
+    jagged = torch.nested.nested_tensor(list(dense), layout=torch.jagged)
+    parts = [
+        dense_parts(each) for each in (dense, dense.to_sparse(), dense.to_sparse_csr(), dense.to_sparse_csc(), jagged)
+    ]
+    assert [len(each) for each in parts] == [1, 2, 3, 3, 2]
+    assert {part.layout for each in parts for part in each} == {torch.strided}
 
 
 def test_tensors_are_found_inside_objects_that_refer_to_each_other():

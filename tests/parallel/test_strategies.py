@@ -40,6 +40,16 @@ def test_tied_and_frozen_parameters_on_three_workers(pool, options, ours):
         assert_matches(run, plain)
 
 
+def tied_in_full_state():
+    engine, model, _, _ = prepare(tied_and_frozen, strategy="fsdp")
+    state = engine.full_state_dict(model)
+    return state["head.weight"].data_ptr() == state["characters.weight"].data_ptr()
+
+
+def test_gathered_weights_stay_tied(pool):
+    assert all(pool(3, tied_in_full_state))
+
+
 class Experts(nn.Module):
     """Few samples go to `rare`, which has the same size as `common`; none go to `never`."""
 
@@ -259,7 +269,8 @@ def sum_small_gradients(accum_dtype, **options):
     for step in engine.steps(loader, progress=False):
         for x in step:
             engine.backward(model(x)[0, 0])
-        return engine.step(optimizer, clip_norm=1e9).grad_norm
+        result = engine.step(optimizer, clip_norm=1e9)
+    return result.grad_norm
 
 
 @EVERY

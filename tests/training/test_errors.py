@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, random_split
 
 import samestep
 from tests import runs
@@ -177,17 +177,33 @@ def two_weights(engine, model, optimizer, step):
         engine.backward(model(x).sum(), weight=3)
 
 
+def zero_grad_out_of_habit(engine, model, optimizer, step):
+    for x, _ in step:
+        optimizer.zero_grad()
+        engine.backward(model(x).sum())
+
+
+def one_graph_twice(engine, model, optimizer, step):
+    for x, _ in step:
+        output = model(x)
+        engine.backward(output.sum())
+        engine.backward(output.mean())
+
+
+@pytest.mark.parametrize("bitwise", [False, True])
 @pytest.mark.parametrize(
     ("body", "message"),
     [
+        (zero_grad_out_of_habit, "leave out zero_grad"),
+        (one_graph_twice, "add up the losses"),
         (step_inside, "not inside it"),
         (backward_outside, "belongs inside"),
         (no_step, "but not engine.step"),
         (two_weights, "must give the same weight"),
     ],
 )
-def test_a_loop_whose_result_would_depend_on_the_workers_is_refused(body, message):
-    engine, model, optimizer, loader = prepare()
+def test_a_loop_whose_result_would_depend_on_the_workers_is_refused(body, message, bitwise):
+    engine, model, optimizer, loader = prepare(bitwise=bitwise)
     with pytest.raises((RuntimeError, ValueError), match=message):
         for step in engine.steps(loader, progress=False):
             body(engine, model, optimizer, step)
@@ -209,6 +225,26 @@ def test_after_checkpoint_nothing_is_prepared_or_trained_outside_steps(tmp_path)
         engine.prepare_model(runs.mlp())
     with pytest.raises(RuntimeError, match=r"with engine\.checkpoint, train inside"):
         engine.backward(model(X).sum())
+
+
+def test_a_parameter_replaced_after_prepare_model_is_refused():
+    engine, model, _, loader = prepare()
+    model.load_state_dict(runs.mlp().state_dict(), assign=True)
+    with pytest.raises(ValueError, match=r"0\.weight of 'model' was added or replaced"):
+        engine.steps(loader)
+
+
+def test_a_resume_on_another_random_split_is_refused(tmp_path):
+    def run(seed):
+        engine = samestep.Engine(seed=seed, device="cpu")
+        loader = engine.prepare_data_loader(DataLoader(random_split(range(100), [80, 20])[0], 8))
+        done = engine.checkpoint(tmp_path)
+        return done, len(list(engine.steps(loader, max_steps=done + 1, progress=False)))
+
+    assert run(7) == (0, 1)
+    with pytest.raises(ValueError, match="another Subset"):
+        run(None)
+    assert run(7) == (1, 1)
 
 
 def disagree():

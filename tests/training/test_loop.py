@@ -161,6 +161,17 @@ def test_limits_count_from_the_start_of_the_run():
     assert places(max_steps=7) == [(6, 2, False)]
 
 
+def test_a_resume_warns_that_code_between_epoch_loops_runs_again(tmp_path):
+    def run(epochs):
+        engine, _, _, loader = prepare()
+        engine.checkpoint(tmp_path)
+        return [len(list(engine.steps(loader, progress=False))) for _ in range(epochs)]
+
+    assert run(2) == [3, 3]
+    with pytest.warns(UserWarning, match="has just run again"):
+        assert run(3) == [0, 0, 3]
+
+
 def test_a_save_inside_the_loop_counts_the_step_that_was_just_taken(tmp_path):
     engine, model, optimizer, loader = prepare()
     for step in engine.steps(loader, epochs=2, progress=False):

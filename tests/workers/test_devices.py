@@ -32,6 +32,10 @@ def test_local_workers_start_at_their_own_gpu_and_share_the_rest(gpus, shares):
     assert [devices.local_indices(gpus, rank, len(shares)) for rank in range(len(shares))] == shares
 
 
+def test_a_worker_that_sees_only_its_own_gpu_takes_it_whatever_its_local_rank():
+    assert devices.local_indices(1, local_rank=3, local_world_size=1) == [0]
+
+
 def test_a_bare_device_type_keeps_the_workers_own_index(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)

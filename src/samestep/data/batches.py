@@ -50,15 +50,15 @@ def _lengths(value: Any) -> list[int | None]:
 
 def fingerprint(value: Any, start: int = 0) -> int:
     """A checksum of indices or samples that is the same in every process. Objects of unknown types add nothing."""
-    if type(value) is list:
+    if type(value) is list and value and type(value[0]) is int:
         with suppress(TypeError, OverflowError):
             return zlib.crc32(array("q", value), start)
+    if (items := children(value)) is not None:
+        for item in items:
+            start = fingerprint(item, start)
+        return start
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         value = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
     if isinstance(value, np.ndarray):
         return fingerprint(value.tolist(), start) if value.dtype == object else zlib.crc32(value.tobytes(), start)
-    if isinstance(value, str | bytes | Number):
-        return zlib.crc32(repr(value).encode(), start)
-    for item in children(value) or []:
-        start = fingerprint(item, start)
-    return start
+    return zlib.crc32(repr(value).encode(), start) if isinstance(value, str | bytes | Number) else start

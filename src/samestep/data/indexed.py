@@ -3,17 +3,18 @@
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
 from samestep.data import processes
 from samestep.data.batches import Rows, fingerprint
 from samestep.data.seeds import origin, seed_at, seed_host
 from samestep.data.share import Cutter, Place, Share, unchanged, with_last
+
+_DRAW_ONCE = (BatchSampler, RandomSampler, SequentialSampler)  # at the start of an epoch, if at all
 
 
 def samplers_of(loader: DataLoader) -> list[Any]:
@@ -112,28 +113,32 @@ def _tasks(
 
 def _sample(user: DataLoader, generator_seeds: list[int], start: int, epoch: int) -> Iterator[Any]:
     """The user's batches of indices. A sampler may draw at any yield, so each one has its own seed."""
-    for sampler in samplers_of(user):
+    samplers = samplers_of(user)
+    for sampler in samplers:
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
     generators = list(zip(generators_of(user), generator_seeds, strict=True))
-    batched = user.batch_sampler is not None
-    batches: Iterator[Any] | None = None
-    end = object()
-    drawn = 0
-    while True:
-        seed_host(seed_at(start, drawn, epoch))
+    draws_once = all(type(sampler) in _DRAW_ONCE for sampler in samplers) and not generators
+    batches = _batches(user)
+    for drawn in count():
+        if drawn == 0 or not draws_once:
+            seed_host(seed_at(start, drawn, epoch))
         states = [generator.get_state() for generator, _ in generators]
         for generator, generator_seed in generators:
             generator.manual_seed(seed_at(generator_seed, drawn, epoch))
-        if batches is None:
-            batches = iter(user.batch_sampler if user.batch_sampler is not None else user.sampler)
-        indices = next(batches, end)
+        found = list(islice(batches, 1))
         for (generator, _), state in zip(generators, states, strict=True):
             generator.set_state(state)
-        if indices is end:
+        if not found:
             return
-        drawn += 1
-        if not batched:
-            yield indices
-        elif listed := (indices.tolist() if isinstance(indices, torch.Tensor | np.ndarray) else list(indices)):  # type: ignore[call-overload]
+        yield found[0]
+
+
+def _batches(user: DataLoader) -> Iterator[Any]:
+    if user.batch_sampler is None:
+        yield from user.sampler
+        return
+    for indices in user.batch_sampler:
+        # A copy, since a sampler may refill one list while we read ahead.
+        if listed := indices.tolist() if hasattr(indices, "tolist") else list(indices):
             yield listed

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
+from samestep.data.batches import fingerprint
 from samestep.data.indexed import Indexed, generators_of, samplers_of
 from samestep.data.seeds import Generators
 from samestep.data.share import Cutter, MicroBatch, Place, Share, with_last
@@ -85,6 +86,7 @@ class Loader:
         self._generator_seeds = workers.broadcast_object(seeds)
         self._sources = {loop: self._source(replace(cutter, fills=fills)) for loop, fills in self._fills.items()}
         lengths = workers.all_gather_object(_length(user))
+        self._subset = _subset_fingerprint(user.dataset)
         self._longest = None if None in lengths else max(lengths)  # type: ignore[type-var]
 
     def __len__(self) -> int:
@@ -210,6 +212,7 @@ class Loader:
             "plain_place": None if plain is None else plain._asdict(),
             "generator_seeds": self._generator_seeds,
             "layout": self._layout(),
+            "subset": self._subset,
         }
 
     def check_state(self, state: dict[str, Any]) -> None:
@@ -223,6 +226,11 @@ class Loader:
                 warnings.warn(f"{change}: dropout, augmentation and BatchNorm will differ from here on", stacklevel=2)
             else:
                 raise ValueError(f"{change}: go back to {stored}, or start a new run from load(path, models_only=True)")
+        if state["subset"] != self._subset:
+            raise ValueError(
+                f"loader {self.name!r} reads another Subset of its dataset than the stored run did: split it under the "
+                "stored run's seed, which `samestep inspect` shows, by giving that to Engine"
+            )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.place = Place(**state["place"])
@@ -247,6 +255,14 @@ class Loader:
             "num_workers": self.user.num_workers if streamed else None,
             "micro_batch_size": self.cutter.micro_batch_size,
         }
+
+
+def _subset_fingerprint(dataset: Any) -> int:
+    """Tells one `random_split` from another, which has the same length."""
+    if not isinstance(dataset, Subset):
+        return 0
+    indices = dataset.indices
+    return fingerprint(repr(indices) if isinstance(indices, range) else indices, _subset_fingerprint(dataset.dataset))
 
 
 def _length(sized: Any) -> int | None:

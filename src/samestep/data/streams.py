@@ -30,7 +30,7 @@ class Stream(IterableDataset):
         self.collate_fn: Callable[[Any], Any] = user.collate_fn
         self.cutter = cutter
         # The epoch and its two origins. Persistent loader processes see a change only through shared memory.
-        self.setting = torch.zeros(3, dtype=torch.int64)
+        self.setting = torch.zeros(3, dtype=torch.int64, device="cpu")
         if user.num_workers:
             self.setting.share_memory_()
 

@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 
-from samestep.nested import map_leaves, tensors_in
+from samestep.nested import children, rebuild, tensors_in
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """`batch` on `device`, in containers of the same types."""
-
-    def move(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            # A copy to the host that does not block could be read before it has arrived.
-            return value.to(device, non_blocking=has_streams(device))
-        return value.to(device)
-
-    return map_leaves(move, batch, lambda value: callable(getattr(value, "to", None)) and not isinstance(value, type))
+    if isinstance(batch, torch.Tensor):
+        # A copy to the host that does not block could be read before it has arrived.
+        return batch if batch.device == device else batch.to(device, non_blocking=has_streams(device))
+    if callable(getattr(batch, "to", None)) and not isinstance(batch, type):
+        return batch.to(device)
+    items = children(batch)
+    return batch if items is None else rebuild(batch, [to_device(item, device) for item in items])
 
 
 def has_streams(device: torch.device) -> bool:
@@ -30,20 +29,36 @@ class Copy:
     """A batch on its way to the device, on a side stream."""
 
     def __init__(self, batch: Any, device: torch.device) -> None:
-        self._device = device
+        self._source, self._device = batch, device
         with _side_stream(device) as stream:
-            self._batch = to_device(batch, device)
-            self._arrived = stream.record_event()
+            self._pending = [(to_device(batch, device), stream.record_event())]
 
     def result(self) -> Any:
-        """The batch, safe to use on the current stream."""
+        """The batch, safe to use on the current stream. A second pass over a step gets a new copy, as of the others."""
+        if not self._pending:
+            return Copy(self._source, self._device).result()
+        batch, arrived = self._pending.pop()
         stream = torch.accelerator.current_stream(self._device)
-        stream.wait_event(self._arrived)
-        for tensor in tensors_in(self._batch):
+        stream.wait_event(arrived)
+        for tensor in tensors_in(batch):
             if tensor.device == self._device:
-                # Its memory belongs to the side stream, which would reuse it while this stream still reads it.
-                tensor.record_stream(stream)
-        return self._batch
+                for part in dense_parts(tensor):
+                    # Its memory belongs to the side stream, which would reuse it while this stream still reads it.
+                    part.record_stream(stream)
+        return batch
+
+
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that hold a tensor's memory."""
+    if tensor.is_nested:
+        return [tensor.values(), *([tensor.offsets()] if tensor.layout == torch.jagged else [])]  # type: ignore[attr-defined]
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor]
 
 
 def prefetched(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:

@@ -97,7 +97,7 @@ class TreeSums(Sums):
             return
         tree = self._passes[-1].tree
         tree.pad(self._open, dict)
-        self._open, self._left = None, []
+        self._open = None
         tree.push({index: gradient for index, gradient in enumerate(self._take()) if gradient is not None})
 
     def _exchange(self, bucket: list[int], passes: list[Pass]) -> list[torch.Tensor]:

@@ -82,10 +82,6 @@ class BucketSums(Sums):
         self._begin_step()
 
     def backward(self, loss: torch.Tensor, factor: Scalar, place: int, is_last: bool) -> None:
-        if any(self.parameters[index].grad is None for index in self._sent):
-            raise RuntimeError(
-                "gradients were cleared after their reduction had begun: leave clearing them to engine.step"
-            )
         self._calls += is_last
         self._overlapping = is_last and self._calls == self._forecast().calls
         if self._overlapping:
@@ -148,7 +144,6 @@ class BucketSums(Sums):
         self._calls = 0
         self._overlapping = False
         self._started = 0
-        self._sent: list[int] = []
         self._late: dict[int, torch.Tensor] = {}
         self._sparse: set[int] = set()
 
@@ -198,5 +193,4 @@ class BucketSums(Sums):
             if bucket.missing and not everything:
                 return
             bucket.start(gradients, self._workers)
-            self._sent += [index for index in bucket.indices if gradients[index] is not None]
             self._started += 1

@@ -1,5 +1,6 @@
 """`strategy="fsdp"`: weights, gradients and optimizer state sharded by torch's FSDP2."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -66,9 +67,12 @@ class Sharded(Strategy):
             self._optimizers.add(optimizer)
             optimizer.register_load_state_dict_pre_hook(_shard_state)
 
-    def before_update(self, optimizer: Optimizer) -> None:
+    def settle(self) -> None:
         for unit in self._units:
-            unit.reshard()  # A whole copy that a forward pass left behind would miss the update.
+            unit.reshard()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        self.settle()  # A whole copy that a forward pass left behind would miss the update.
 
     def local(self, gradient: torch.Tensor) -> torch.Tensor:
         return gradient.to_local() if isinstance(gradient, DTensor) else gradient
@@ -80,7 +84,7 @@ class Sharded(Strategy):
         return squares
 
     def full_model_state(self, model: nn.Module) -> dict[str, Any]:
-        return _whole(model.state_dict())
+        return _whole(model.state_dict(keep_vars=True))
 
     def full_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return _whole(optimizer.state_dict())
@@ -91,7 +95,6 @@ class Sharded(Strategy):
             classes = (classes,) if isinstance(classes, type) else tuple(classes)
         assert self.workers.world is not None
         options.setdefault("mesh", DeviceMesh.from_group(self.workers.world, self.workers.device.type))
-        # Else `model.parameters()` would be other objects after an evaluation than after a training step.
         options.setdefault("reshard_after_forward", True)
         taken: set[tuple[nn.Module, str]] = set()
         for unit in [*blocks_of(model, classes), model]:
@@ -112,7 +115,11 @@ class Sharded(Strategy):
 
 
 def _whole(state: dict[str, Any]) -> dict[str, Any]:
-    def gather(tensor: DTensor) -> torch.Tensor:
+    @functools.cache  # By identity, so that tied weights stay tied.
+    def gather(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.detach()
+        if not isinstance(tensor, DTensor):
+            return tensor
         local = tensor.to_local()
         if local.dtype != torch.int16:
             return tensor.full_tensor().cpu()
@@ -126,7 +133,7 @@ def _whole(state: dict[str, Any]) -> dict[str, Any]:
         )
         return disguised.full_tensor().view(torch.int16).cpu()
 
-    return map_leaves(gather, state, lambda value: isinstance(value, DTensor))
+    return map_leaves(gather, state, torch.is_tensor)
 
 
 def _shard_state(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:

@@ -45,6 +45,9 @@ class Strategy:
     def prepare_optimizer(self, optimizer: Optimizer) -> None:
         """Called again whenever the optimizer has gained parameters."""
 
+    def settle(self) -> None:
+        """Makes the models' parameters those that the optimizers hold, whatever a forward pass has left there."""
+
     def before_update(self, optimizer: Optimizer) -> None:
         pass
 

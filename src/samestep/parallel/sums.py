@@ -38,10 +38,9 @@ def trainable(parameter: torch.Tensor) -> Iterator[None]:
 
 def weigh(gradient: torch.Tensor, factor: Scalar) -> torch.Tensor:
     """Multiplies a gradient in place. One whose factor is 0 becomes 0, even if it was NaN."""
-    if is_one(factor):
-        return gradient
     values = gradient._values() if gradient.is_sparse else gradient
     if isinstance(factor, torch.Tensor):
+        factor = factor.to(values.device)
         values.masked_fill_(factor == 0, 0)
     elif factor == 0:
         values.zero_()
@@ -66,7 +65,7 @@ class Sums:
         self.index: dict[torch.Tensor, int] = {}
         self.absorbed: set[int] = set()  # whose optimizer takes their gradients itself
         self._sums: list[torch.Tensor | None] | None = None  # during a backward pass
-        self._factor: Scalar = 1.0
+        self._factor: Scalar | None = None
         self._left: list[tuple[torch.Tensor, torch.Tensor, int]] = []
 
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
@@ -93,12 +92,17 @@ class Sums:
 
     def backward(self, loss: torch.Tensor, factor: Scalar, place: int, is_last: bool) -> None:
         """Adds `factor` times the gradient of `loss`, for the micro-batch at `place` in the global batch."""
-        self._sums, self._factor = self._take(), factor
+        self._sums, self._factor = self._take(), None if is_one(factor) else factor
         try:
             self._run(loss)
+        except RuntimeError as error:
+            if "retain_graph" in str(error):
+                error.add_note(
+                    "engine.backward keeps no graph: add up the losses of one forward pass, and call it once"
+                )
+            raise
         finally:
             sums, self._sums = self._sums, None
-            self._left = []
             for parameter, total in zip(self.parameters, sums, strict=True):
                 if total is not None:
                     parameter.grad = total
@@ -106,13 +110,7 @@ class Sums:
 
     def flags(self) -> tuple[int, int]:
         """What the other workers must know before `reduce`, as bits, and how many bits that is."""
-        for parameter, total, version in self._left:
-            if parameter.grad is not None and (parameter.grad is not total or total._version != version):
-                raise RuntimeError(
-                    "a gradient was changed while it was still one worker's scaled sum: call engine.unscale(optimizer) "
-                    "before editing .grad, or clip with engine.step(optimizer, clip_norm=...)"
-                )
-        self._left = []
+        self._check_untouched()
         return 0, 0
 
     def reduce(self, flags: int, wanted: int) -> None:
@@ -133,7 +131,23 @@ class Sums:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
 
+    def _check_untouched(self) -> None:
+        """What an edit does to one worker's partial sum depends on how many workers there are."""
+        left, self._left = self._left, []
+        for parameter, total, version in left:
+            if parameter.grad is None:
+                raise RuntimeError(
+                    "a gradient was cleared in the middle of a step, which loses earlier micro-batches: leave out "
+                    "zero_grad, since engine.step clears all gradients. To drop one, call engine.unscale first"
+                )
+            if parameter.grad is not total or total._version != version:
+                raise RuntimeError(
+                    "a gradient was changed while it was still one worker's scaled sum: call engine.unscale(optimizer) "
+                    "before editing .grad, or clip with engine.step(optimizer, clip_norm=...)"
+                )
+
     def _take(self) -> list[torch.Tensor | None]:
+        self._check_untouched()
         sums = [parameter.grad for parameter in self.parameters]
         for parameter, total in zip(self.parameters, sums, strict=True):
             if total is not None:
@@ -170,4 +184,4 @@ def _on_gradient(owner: "weakref.ref[Sums]", index: int, parameter: torch.Tensor
     gradient = parameter.grad
     if gradient is not None and index not in sums.absorbed:
         parameter.grad = None
-        sums._arrive(index, weigh(gradient, sums._factor))
+        sums._arrive(index, gradient if sums._factor is None else weigh(gradient, sums._factor))

@@ -75,24 +75,25 @@ class Ledger:
             terms = where(entry.weight > 0, entry.weight * entry.loss, 0.0), entry.weight, entry.weight / entry.unit
             rows[entry.slot] = [total + term for total, term in zip(rows[entry.slot], terms, strict=True)]
         called = bool(self.entries)
+        known = [number if isinstance(number, float) else math.nan for row in rows for number in row]
         if self._workers.world_size > 1:
-            numbers = struct.Struct(f"{3 * width if self._device is None else 0}d")
-            on_host = [number for row in rows for number in row] if self._device is None else []
-            own = _HEAD.pack(called, fingerprint) + numbers.pack(*on_host) + flags.to_bytes(-(-bits // 8))
+            numbers = struct.Struct(f"{len(known)}d")
+            own = _HEAD.pack(called, fingerprint) + numbers.pack(*known) + flags.to_bytes(-(-bits // 8))
             messages = self._workers.all_gather_bytes(own)
             heads = [_HEAD.unpack_from(message) for message in messages]
             check_same_data([each for _, each in heads])
             called = any(each for each, _ in heads)
             for message in messages:
                 flags |= int.from_bytes(message[_HEAD.size + numbers.size :])
-            if self._device is None:
-                everyone = [numbers.unpack_from(message, _HEAD.size) for message in messages]
-                rows = [list(own[start : start + 3]) for own in everyone for start in range(0, 3 * width, 3)]
+            known = [number for message in messages for number in numbers.unpack_from(message, _HEAD.size)]
         if not called:
             return None, flags
+        totals = Totals(sum(known[0::3]), sum(known[1::3]), sum(known[2::3]))
         if self._device is None:
-            return Totals(*(sum(column) for column in zip(*rows, strict=True))), flags
-        return self._total_on_device(rows, slots, self._device), flags
+            return totals, flags
+        # Weights that every worker gave as plain numbers stay so, and then only a norm can make a skip uncertain.
+        from_device = self._total_on_device(rows, slots, self._device)
+        return (from_device if math.isnan(totals.weight) else totals._replace(loss=from_device.loss)), flags
 
     def _total_on_device(self, rows: list[list[Scalar]], slots: list[int], device: torch.device) -> Totals:
         own = torch.stack([on_device(number, device) for row in rows for number in row]).view(-1, 3)

@@ -41,6 +41,12 @@ class Loop:
         if epochs is None and max_steps is None:
             self._unlimited_calls[loader] += 1
             epochs = self._unlimited_calls[loader]
+            if epochs == 2 and self.steps_done and not self._has_stepped:
+                warnings.warn(
+                    "the resume skips finished epochs, but the code between their steps loops has just run again: "
+                    "write one loop with epochs=, and do an epoch's work under `if step.ends_epoch`",
+                    stacklevel=2,
+                )
         with ExitStack() as stack:
             self.running = True
             stack.callback(self._leave)
@@ -60,7 +66,7 @@ class Loop:
                     bar.update(self.steps_done, share.samples, self._updater.latest, self._updater.skips.total)
                 if stopping or signal:
                     break
-            if self.steps_done == first and self._has_stepped and self.checkpointer is None:
+            if self.steps_done == first and self._has_stepped:
                 warnings.warn(
                     f"this loop has no steps left to run after {first}: epochs and max_steps count from the start of "
                     "the run, not from this call",
@@ -142,6 +148,7 @@ class Loop:
             if buffers.unmerged:
                 buffers.merge()
         self._updater.strategy.sums.end_step()
+        self._updater.strategy.settle()
         if self.checkpointer is not None:
             with self._stopwatch.span("checkpoint"):
                 self.checkpointer.after_step(self.steps_done)

@@ -1,5 +1,6 @@
 """Checks a model, places it, and makes it the same on all workers."""
 
+from collections.abc import Container, Mapping
 from itertools import chain
 
 import torch
@@ -28,6 +29,17 @@ def check_model(model: nn.Module, workers: Workers) -> None:
                 raise ValueError(
                     f"the workers built different models: {name} is {layouts[0].get(name, 'missing')} on worker 0 and "
                     f"{layout.get(name, 'missing')} on worker {rank}. Build it from values that they share"
+                )
+
+
+def check_unchanged(models: Mapping[str, nn.Module], known: Container[torch.Tensor]) -> None:
+    """Refuses parameters that were put into a prepared model, since no optimizer or other worker knows of them."""
+    for name, model in models.items():
+        for key, parameter in model.named_parameters():
+            if parameter.requires_grad and parameter not in known:
+                raise ValueError(
+                    f"{key} of {name!r} was added or replaced after prepare_model, and would not be trained: "
+                    "finish building the model first, and load weights without assign=True"
                 )
 
 

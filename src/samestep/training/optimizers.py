@@ -86,7 +86,8 @@ class Prepared:
             elif skipped:
                 self.optimizer._opt_called = True  # type: ignore[attr-defined] # Or a scheduler warns of a wrong order.
             else:
-                multiply(self.gradients(), 1 / scale)
+                if not is_one(scale):
+                    multiply(self.gradients(), 1 / scale)
                 self._step_plainly()
         finally:
             self._stepping = False
@@ -102,9 +103,12 @@ class Prepared:
 
 @torch.no_grad()
 def multiply(gradients: list[torch.Tensor], factor: Scalar) -> None:
-    if gradients and not is_one(factor):
-        values = [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
-        torch._foreach_mul_(values, factor.float() if isinstance(factor, torch.Tensor) else factor)
+    if is_one(factor):
+        return
+    values = [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
+    for device in {value.device for value in values}:
+        own = factor.to(device, torch.float32) if isinstance(factor, torch.Tensor) else factor
+        torch._foreach_mul_([value for value in values if value.device == device], own)
 
 
 def _refuse_direct_step(owner: "weakref.ref[Prepared]", optimizer: Optimizer, args: Any, kwargs: Any) -> None:

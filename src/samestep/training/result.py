@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from samestep.scalars import Flag, Scalar, where
+from samestep.scalars import Flag, Scalar, on_device
 
 
 class StepResult:
@@ -63,17 +63,21 @@ class Skips:
 
     MOST_IN_A_ROW = 50  # A dynamic loss scale has fallen from 2¹⁶ to 2⁻³⁴ by then.
 
-    def __init__(self) -> None:
-        self.total: Scalar = 0.0
-        self._in_a_row: Scalar = 0.0
+    def __init__(self, device: torch.device | None) -> None:
+        """`device` is where the counts are kept, or `None` for the host."""
+        self.total: Scalar = 0.0 if device is None else on_device(0.0, device)
+        self._in_a_row: Scalar = self.total * 0
         self._steps = 0
         self._copy: tuple[torch.Tensor, Any] | None = None
 
     def count(self, skipped: Flag) -> None:
-        self.total = self.total + skipped
-        self._in_a_row = where(skipped, self._in_a_row + 1, 0.0)
+        # A tensor changes in place, so that a captured CUDA graph goes on counting.
+        self.total += skipped
+        self._in_a_row += 1
+        self._in_a_row *= skipped
         if self._known_run() >= self.MOST_IN_A_ROW:
-            self._in_a_row, self._copy = 0.0, None
+            self._in_a_row *= 0
+            self._copy = None
             raise FloatingPointError(
                 f"{self.MOST_IN_A_ROW} steps in a row were skipped, because their gradients were not finite or their "
                 "weight was 0: look for NaN in the data, the loss and the weights, lower the learning rate or a static "

@@ -44,12 +44,12 @@ class Updater:
         """`device` is where a step's numbers are kept so that nothing waits for it, or `None` for the host."""
         self.strategy = strategy
         self.focus = Focus()
-        self.skips = Skips()
+        self.skips = Skips(device)
         self.optimizers: dict[Optimizer, Prepared] = {}
         self.latest: StepResult | None = None
         self.only_in_steps = "bitwise=True" if bitwise else ""
         """The setting, if any, that rules out training anywhere but in `steps`."""
-        self._loss_scale, self._stopwatch, self._bitwise, self._device = loss_scale, stopwatch, bitwise, device
+        self._loss_scale, self._stopwatch, self._bitwise = loss_scale, stopwatch, bitwise
         self._ledger = Ledger(strategy.peers, device)
         self._unscaled: Reduced | None = None
         self._absorbing: list[Prepared] = []
@@ -105,6 +105,7 @@ class Updater:
             if not loss.requires_grad:
                 raise RuntimeError("this loss has no gradient: compute it outside no_grad, from parameters that train")
             early, late = self._split(weight / unit)
+            early = early.to(loss.device) if isinstance(early, torch.Tensor) else early
             scaled = loss if is_one(early) else loss.float() * early if loss.element_size() < 4 else loss * early
             sums.backward(scaled, late, batch.place if batch else 0, batch is None or batch.is_last)
         slot = batch.place - sum(batch.share.counts[: self.strategy.workers.rank]) if batch and self._bitwise else 0
@@ -217,7 +218,7 @@ class Updater:
                 raise RuntimeError(f"engine.{method} has no gradients to work on: call engine.backward(loss) before it")
             strategy.sums.reduce(flags, wanted)
             strategy.buffers.merge(plain=focus.step is None)
-        if self._absorbing and share and self._device is None and strategy.peers.world_size == len(share.counts):
+        if self._absorbing and share and strategy.peers.world_size == len(share.counts):
             _check_absorbed(totals, share.samples)
         return Reduced(totals, self._loss_scale.value * totals.units)
 

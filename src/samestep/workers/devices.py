@@ -33,7 +33,7 @@ def visible_indices(assigned: Sequence[int | str], visible: str | None) -> list[
 
 def local_indices(count: int, local_rank: int, local_world_size: int) -> list[int]:
     """This worker's equal part of a machine's `count` devices, starting with the one at its local rank."""
-    if count < local_world_size:
+    if count < local_world_size or local_rank >= count:
         return [local_rank % count]
     return list(range(local_rank, count - count % local_world_size, local_world_size))
 

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import warnings
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from samestep.workers.channel import Channel
 from samestep.workers.devices import choose_devices
 from samestep.workers.rendezvous import start_process_group
 
@@ -31,10 +33,14 @@ def wait(work: Any) -> None:
     try:
         work.wait()
     except RuntimeError as error:
-        raise RuntimeError(
-            "this worker lost the others: one of them failed (its error is the cause), was killed, or did not make "
-            f"the same engine calls before the timeout. The back end said: {error}"
-        ) from None
+        raise _lost(error) from None
+
+
+def _lost(error: Exception) -> RuntimeError:
+    return RuntimeError(
+        "this worker lost the others: one of them failed (its error is the cause), was killed, or did not make "
+        f"the same engine calls before the timeout. The connection said: {error}"
+    )
 
 
 @dataclass(eq=False)
@@ -47,6 +53,7 @@ class Workers:
     devices: list[torch.device]
     timeout: timedelta | None = None
     world: dist.ProcessGroup | None = None
+    _channel: Channel | None = None
 
     _joined: ClassVar[Any] = None
 
@@ -75,7 +82,7 @@ class Workers:
             local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank()))
             cls._joined = cls(dist.get_rank(), local_rank, dist.get_world_size(), devices, limit, dist.group.WORLD)
             if cls._joined.world_size > 1:
-                _ = cls._joined.host_group, cls._joined.gradient_group  # Made now, while all workers are here.
+                cls._joined._connect()
         return cls._joined
 
     @property
@@ -105,13 +112,16 @@ class Workers:
         return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=self.timeout))
 
     def all_gather_bytes(self, own: bytes) -> list[bytes]:
-        """Every worker's bytes, by rank. All must give equally many.
-
-        Small agreements are built on this, since gloo's all-gather takes a third of the time of its all-reduce.
-        """
+        """Every worker's bytes, by rank. All must give equally many."""
         if self.world_size == 1:
             return [own]
-        rows = torch.empty(self.world_size, len(own), dtype=torch.uint8)
+        if self._channel is not None and len(own) <= Channel.LONGEST:
+            try:
+                return self._channel.all_gather(own)
+            except OSError as error:
+                self._channel.close()  # Passes the news on to workers that wait for this one.
+                raise _lost(error) from None
+        rows = torch.empty(self.world_size, len(own), dtype=torch.uint8, device="cpu")
         sent = torch.frombuffer(bytearray(own), dtype=torch.uint8)
         wait(dist.all_gather(list(rows.unbind()), sent, group=self.host_group, async_op=True))
         return [row.tobytes() for row in rows.numpy()]
@@ -148,10 +158,23 @@ class Workers:
         if self.is_main:
             self.barrier()
 
+    def _connect(self) -> None:
+        _ = self.host_group, self.gradient_group  # Made now, while all workers are here.
+        if self.device.type != "cpu":
+            # NCCL connects at a group's first collective, and blocks until all are there: not inside a backward pass.
+            dist.all_reduce(torch.zeros(1, device=self.device), group=self.gradient_group)
+        patience = (self.timeout or dist.default_pg_timeout).total_seconds()
+        self._channel = Channel.open(self.rank, self.world_size, self.all_gather_object, patience)
+
 
 def _default_backend(device: torch.device) -> str:
     if device.type == "cpu":
         return "gloo"
     if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.accelerator.device_count():
-        return "gloo"  # NCCL refuses two workers on one GPU.
-    return dist.get_default_backend_for_device(device)
+        warnings.warn(
+            "this machine has more workers than each sees GPUs, and NCCL refuses two on one GPU, so they use gloo, "
+            "which is slower: start one worker for each GPU, or pass backend='nccl' if each has its own",
+            stacklevel=4,
+        )
+        return "gloo"
+    return f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"

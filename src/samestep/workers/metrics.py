@@ -83,9 +83,9 @@ def mean(workers: Workers, value: float | torch.Tensor, weight: float | torch.Te
     """Σ weight·value / Σ weight over the workers, in float64. A value of weight 0 is dropped, even if it is NaN."""
     if not float(weight) >= 0:
         raise ValueError(f"weight={weight!r} must be a number of items, 0 or more")
-    exact = torch.as_tensor(value, dtype=torch.float64).detach().cpu()
+    exact = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
     own = [fingerprint, float(weight), *exact.flatten().tolist()]
-    rows = torch.tensor(workers.all_gather_numbers(own), dtype=torch.float64)
+    rows = torch.tensor(workers.all_gather_numbers(own), dtype=torch.float64, device="cpu")
     check_same_data(rows[:, 0].tolist())
     rows = rows[rows[:, 1] > 0]
     weights, values = rows[:, 1:2], rows[:, 2:]

@@ -14,8 +14,9 @@ import torch.distributed as dist
 def start_process_group(backend: str, timeout: timedelta | None) -> None:
     """Joins the workers that `RANK`, `WORLD_SIZE` and `MASTER_ADDR` describe."""
     if _is_loopback(os.environ.get("MASTER_ADDR", "")):
-        # gloo would otherwise listen on whatever address the host's name resolves to.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        # The back ends would otherwise listen on an address that other machines can reach.
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
     patience = timeout or dist.default_pg_timeout
     store, rank, world_size = next(dist.rendezvous("env://", timeout=patience))
     store = dist.PrefixStore(_agree_on_attempt(store, rank, world_size, patience), store)
