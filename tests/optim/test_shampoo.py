@@ -94,6 +94,15 @@ def test_matches_a_float64_implementation(options):
         assert error(run(Shampoo(weights(SHAPES, dtype), **COMMON | options), STEPS), expected, start) < tolerance
 
 
+@pytest.mark.parametrize("soap", [False, True])
+def test_a_block_with_long_sides_matches_it_too(soap):
+    (w,) = start = weights([(390, 260)], torch.float64)
+    options = {"soap": soap, "max_preconditioner_dim": 400, "start_preconditioning_step": 3}
+    expected = direct_block(w.detach(), [gradients(start, step)[0] for step in range(8)], True, options)
+    found = run(Shampoo(weights([w.shape], w.dtype), **COMMON | options), range(8))
+    assert error(found, [expected], start) < 1e-8
+
+
 def test_one_step_of_plain_shampoo_is_the_gradient_orthogonalised():
     (w,) = params = weights([(6, 6)], torch.float64)
     options = {"betas": (0.0, 0.9), "graft": None, "precondition_frequency": 1, "matrix_eps": 0.0}
@@ -133,8 +142,8 @@ def failing(monkeypatch, dtypes, *, raises):
 
         return solve
 
-    for name in ("eigh", "qr"):
-        monkeypatch.setattr(torch.linalg, name, patched(getattr(torch.linalg, name)))
+    monkeypatch.setattr(torch.linalg, "eigh", patched(torch.linalg.eigh))
+    monkeypatch.setattr(torch, "geqrf", patched(torch.geqrf))
 
 
 @pytest.mark.filterwarnings("error")

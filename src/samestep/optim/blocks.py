@@ -58,8 +58,8 @@ def layout(shape: tuple[int, ...], limit: int, rows: range | None = None) -> Lay
 class KroneckerFactors(OptimizerModule):
     """One block's preconditioner, with two square matrices for each of its sides.
 
-    `factors` are averages of the gradient's product with itself over all other sides: GGᵀ and GᵀG for a matrix. With
-    them go their `inverse_roots`, or for SOAP their `eigenvectors`, as last computed.
+    `factors` are averages of the gradient's product with itself over all other sides: GGᵀ and GᵀG for a matrix. Only
+    their lower triangles are current. With them go their `inverse_roots`, or for SOAP their `eigenvectors`.
     """
 
     def __init__(self, sides: tuple[int, ...], like: Tensor, soap: bool) -> None:

@@ -13,9 +13,12 @@ Item = TypeVar("Item")
 
 
 def batches(
-    items: Iterable[Item], tensor: Callable[[Item], Tensor], key: Callable[[Item], Hashable] = lambda _: None
+    items: Iterable[Item],
+    tensor: Callable[[Item], Tensor],
+    key: Callable[[Item], Hashable] = lambda _: None,
+    size: Callable[[Item], int] | None = None,
 ) -> list[list[Item]]:
-    """Items of one key whose tensors are alike, in lists that bound the size of temporaries."""
+    """Items of one key whose tensors are alike, in lists of a bounded `size`, which by default counts elements."""
     alike = defaultdict(list)
     for item in items:
         each = tensor(item)
@@ -23,7 +26,8 @@ def batches(
     result = []
     for (shape, _, device, _), members in alike.items():
         # A CPU gains nothing from a batch that leaves its cache.
-        length = max((1 << 18 if device.type == "cpu" else 1 << 25) // max(shape.numel(), 1), 1)
+        limit = 1 << 19 if device.type == "cpu" else 1 << 26
+        length = max(limit // max(size(members[0]) if size else shape.numel(), 1), 1)
         # BLAS picks its algorithm by the size of the batch, which depends on the number of workers.
         length = 1 if torch.are_deterministic_algorithms_enabled() else length
         result += [members[first : first + length] for first in range(0, len(members), length)]

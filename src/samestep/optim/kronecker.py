@@ -2,16 +2,35 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 
 def accumulate(factors: Sequence[Tensor], g: Tensor, beta: float) -> None:
-    """Adds each side's product of `g` with itself to that side's average, or with `beta` 1 to its sum."""
+    """Adds each side's product of `g` with itself to that side's average, or with `beta` 1 to its sum.
+
+    A factor is symmetric, so most of its upper half is left out until `mirror` fills it in.
+    """
     for side, factor in enumerate(factors, 1):
         unfolded = g.movedim(side, 1).reshape(len(g), g.shape[side], -1)
-        factor.baddbmm_(unfolded, unfolded.mT, beta=beta, alpha=1 - beta if beta < 1 else 1)
+        for top, bottom in _strips(factor):
+            rows, columns = unfolded[:, top:bottom], unfolded[:, :bottom].mT
+            factor[:, top:bottom, :bottom].baddbmm_(rows, columns, beta=beta, alpha=1 - beta if beta < 1 else 1)
+
+
+def mirror(factors: Sequence[Tensor]) -> None:
+    for factor in factors:
+        for top, bottom in _strips(factor)[1:]:
+            factor[:, :top, top:bottom] = factor[:, top:bottom, :top].mT
+
+
+def _strips(factor: Tensor) -> list[tuple[int, int]]:
+    """Up to four runs of rows, each long enough for a fast product."""
+    side = factor.shape[1]
+    count = min(max(side // 128, 1), 4)
+    return list(pairwise(side * number // count for number in range(count + 1)))
 
 
 def transformed(x: Tensor, matrices: Iterable[Tensor]) -> Tensor:
@@ -41,9 +60,19 @@ def eigenvectors(factor: Tensor, previous: Tensor) -> Tensor:
 
 def refined_eigenvectors(factor: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
     """One power iteration from `previous`, sorted by falling eigenvalue first, and the order that sorted it."""
-    order = (previous * (factor @ previous)).sum(1).argsort(dim=1, descending=True, stable=True)
-    previous = previous.take_along_dim(order[:, None], 2)
-    return _guarded(lambda factor, basis: torch.linalg.qr(factor @ basis).Q, factor, previous), order
+    product = factor @ previous
+    order = (previous * product).sum(1).argsort(dim=1, descending=True, stable=True)
+    product, previous = reordered(product, 2, order), reordered(previous, 2, order)
+    # The Q of a QR decomposition, without building R.
+    return _guarded(
+        lambda product, _: torch.linalg.householder_product(*torch.geqrf(product)), product, previous
+    ), order
+
+
+def reordered(x: Tensor, dim: int, order: Tensor) -> Tensor:
+    """Each member of the batch with one dimension permuted by its own row of `order`."""
+    shape = [x.shape[each] if each in (0, dim) else 1 for each in range(x.dim())]
+    return x.gather(dim, order.view(shape).expand_as(x))
 
 
 def _guarded(function: Callable[[Tensor, Tensor], Tensor], factor: Tensor, previous: Tensor) -> Tensor:
@@ -79,4 +108,4 @@ def _attempt(
 
 
 def _is_finite(x: Tensor) -> bool:
-    return bool(x.abs().amax().isfinite())
+    return bool(x.amin().isfinite() & x.amax().isfinite())

@@ -154,7 +154,9 @@ class Shampoo(MatrixOptimizer):
         pieces, read, gradients = [], [], []
         for storage, direction, step in zip(storages, directions, steps, strict=True):
             param, rows = storage.param, self.rows.get(storage.param)
-            g = shards.owned(direction, param, rows).copy_(shards.owned(param.grad, param, rows)).mul_(factor)
+            g = shards.owned(direction, param, rows).copy_(shards.owned(param.grad, param, rows))
+            if factor != 1:
+                g.mul_(factor)
             if group["weight_decay"] and not group["decoupled_weight_decay"]:
                 # Not `alpha=`, which is fused in some elements only, and which they are depends on the worker's rows.
                 g.add_(storage.weight.to(g.dtype) * group["weight_decay"])
@@ -163,7 +165,7 @@ class Shampoo(MatrixOptimizer):
             read += [(storage, state, values) for state, values in moments.items()]
             pieces += self._pieces(group, param, int(step) + 1, g, moments)
         drop_non_finite(gradients)
-        for batch in division.batches(pieces, lambda piece: piece.g, lambda piece: piece.step):
+        for batch in division.batches(pieces, lambda piece: piece.g, lambda piece: piece.step, Piece.size):
             precondition(group, batch)
         for storage, state, values in read:
             if values is not storage.values.get(state.name):

@@ -22,6 +22,10 @@ class Piece(NamedTuple):
     """Empty for blocks that are not preconditioned, like `transforms`."""
     transforms: list[Tensor]
 
+    def size(self) -> int:
+        """The elements that batching it would copy."""
+        return 4 * self.g.numel() + 2 * sum(map(Tensor.numel, self.factors))
+
 
 def precondition(group: Group, pieces: list[Piece]) -> None:
     """Replaces the blocks' gradients with their directions, and updates their state."""
@@ -36,10 +40,11 @@ def precondition(group: Group, pieces: list[Piece]) -> None:
             changed.append((tensors, stack))
         return stack
 
+    # BLAS may round differently at another alignment, and a view's depends on the worker's rows.
+    like_new = gradients[0].is_contiguous() and gradients[0].data_ptr() % (64 if gradients[0].is_cpu else 256) == 0
     batch = Piece(
         steps[0],
-        # Always a copy: BLAS may round differently at another alignment, and a view's depends on the worker's rows.
-        torch.stack(gradients),
+        stacked(gradients, changes=False) if like_new else torch.stack(gradients),
         None if ms[0] is None else stacked(ms),
         None if vs[0] is None else stacked(vs),
         [stacked(side) for side in zip(*factors, strict=True)],
@@ -101,19 +106,20 @@ def _soap_direction(group: Group, batch: Piece) -> Tensor:
 def _change_basis(batch: Piece, *, first: bool) -> None:
     assert batch.v is not None
     # The moments are copied first: BLAS may round differently at the alignment of another worker's view.
-    v, turns = batch.v.clone(), []
+    v, bases = batch.v.clone(), []
     for side, (factor, basis) in enumerate(zip(batch.factors, batch.transforms, strict=True), 1):
         if first:
-            new = kronecker.eigenvectors(factor, basis)
+            bases.append(kronecker.eigenvectors(factor, basis))
         else:
-            new, order = kronecker.refined_eigenvectors(factor, basis)
-            v = v.movedim(side, -1).take_along_dim(order.view(len(v), *[1] * (v.dim() - 2), -1), -1).movedim(-1, side)
-        turns.append(basis.mT @ new)
-        basis.copy_(new)
+            refined, order = kronecker.refined_eigenvectors(factor, basis)
+            bases.append(refined)
+            v = kronecker.reordered(v, side, order)
     # The first turn is a large one. Variances follow it as they would if the elements were independent.
-    batch.v.copy_(kronecker.transformed(v, map(torch.square, turns)) if first else v)
+    batch.v.copy_(kronecker.transformed(v, map(torch.square, bases)) if first else v)
     if batch.m is not None:
-        batch.m.copy_(kronecker.transformed(batch.m.clone(), turns))
+        m = kronecker.transformed(batch.m.clone(), (basis.mT for basis in batch.transforms))
+        batch.m.copy_(kronecker.transformed(m, bases))
+    torch._foreach_copy_(batch.transforms, bases)
 
 
 def _first_order(group: Group, batch: Piece, g: Tensor) -> tuple[Tensor, Tensor]:
@@ -130,6 +136,8 @@ def _first_order(group: Group, batch: Piece, g: Tensor) -> tuple[Tensor, Tensor]
 def _accumulate(group: Group, batch: Piece) -> float:
     beta = float(group["betas"][1] if group["factor_beta"] is None else group["factor_beta"])
     kronecker.accumulate(batch.factors, batch.g, beta)
+    if _refreshes(group, batch.step):
+        kronecker.mirror(batch.factors)
     return beta
 
 
