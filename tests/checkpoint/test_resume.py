@@ -171,6 +171,8 @@ def two_of_everything(directory, steps):
                 engine.backward(model(x.view(-1, 2, 3, 1)).sin().mean())
             engine.step(optimizer)
             average.update_parameters(model)
+        if steps <= limit:
+            break
     assert models[0][0].weight.is_contiguous(memory_format=torch.channels_last)
     return [item.state_dict() for item in (*models, *optimizers, average)]
 
