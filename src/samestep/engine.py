@@ -127,8 +127,8 @@ class Engine:
         """
         check_model(model, self._workers)
         plain = getattr(model, "_orig_mod", model)
-        name = self._registry.name_for("model", plain, name, self._run.models)
-        self._strategy.check_options(strategy_kwargs or {})
+        name = self._registry.name_for("model", name, self._run.models, plain)
+        self._strategy.check(model, strategy_kwargs or {})
         place_model(model, target_device(move_to_device, self._workers), self._workers)
         prepared: Any = self._strategy.prepare_model(model, self._precision, strategy_kwargs or {})
         self._registry.add(plain, prepared)
@@ -144,7 +144,7 @@ class Engine:
                 f"with precision='bf16-true', {type(optimizer).__name__} would round small updates away: "
                 "use an optimizer from samestep.optim, or precision='bf16'"
             )
-        name = self._registry.name_for("optimizer", optimizer, name, self._run.optimizers)
+        name = self._registry.name_for("optimizer", name, self._run.optimizers, optimizer)
         self._updater.add_optimizer(optimizer, name)
         self._registry.add(optimizer)
         self._run.optimizers[name] = optimizer
@@ -175,10 +175,10 @@ class Engine:
             move_to_device: `True`, `False` or a device.
             prefetch: on a GPU, copy the next micro-batch while this one computes.
         """
-        if isinstance(loader, Loader):
+        if isinstance(loader, Loader) or any(loader is each.user for each in self._loop.loaders):
             raise ValueError("this loader is prepared already: use what the first prepare call returned")
         cutter = choose_cutter(loader, self._workers, micro_batch_size, batch_size_is, shard)
-        name = self._registry.name_for("loader", loader, name, [each.name for each in self._loop.loaders])
+        name = self._registry.name_for("loader", name, [each.name for each in self._loop.loaders])
         prepared = Loader(
             loader,
             name,
@@ -190,7 +190,6 @@ class Engine:
             device=target_device(move_to_device, self._workers),
             prefetch=prefetch,
         )
-        self._registry.add(loader)
         self._loop.loaders.append(prepared)
         self._run.parts[f"loader.{name}"] = prepared
         return prepared

@@ -66,3 +66,16 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             pending += children(value) or []
             pending += getattr(value, "__dict__", {}).values()
             pending += [getattr(value, slot, None) for slot in getattr(value, "__slots__", ())]
+
+
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that hold a tensor's memory."""
+    if tensor.is_nested:
+        return [tensor.values(), *([tensor.offsets()] if tensor.layout == torch.jagged else [])]  # type: ignore[attr-defined]
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor]

@@ -123,6 +123,19 @@ def test_training_on_five_batches_and_three_matches_a_plain_loop(pool, strategy)
         torch.testing.assert_close(state, dict(model.state_dict()))
 
 
+def resume_own_batches(directory, max_steps):
+    engine = samestep.Engine(seed=0, device="cpu", timeout=60)
+    loader = engine.prepare_data_loader(own_numbers((10, 3)), shard=False)
+    engine.checkpoint(directory)
+    return [[batch.tolist() for batch in step] for step in engine.steps(loader, max_steps=max_steps, progress=False)]
+
+
+def test_a_worker_that_has_run_out_stays_so_after_a_resume(pool, tmp_path):
+    unbroken = pool(2, resume_own_batches, tmp_path / "unbroken", 12)
+    parts = [pool(2, resume_own_batches, tmp_path / "broken", stop) for stop in (1, 3, 5, 12)]
+    assert [[step for part in parts for step in part[rank]] for rank in range(2)] == unbroken
+
+
 class Bookmarked(IterableDataset):
     """Knows its place, and notes every read in a file."""
 

@@ -2,11 +2,12 @@ from collections import OrderedDict, defaultdict, namedtuple
 from dataclasses import dataclass, field
 from types import MappingProxyType, SimpleNamespace
 
+import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
-from samestep.data.transfer import dense_parts, to_device
-from samestep.nested import tensors_in
+from samestep.data.transfer import to_device
+from samestep.nested import dense_parts, tensors_in
 
 META = torch.device("meta")
 Pair = namedtuple("Pair", "x y")
@@ -42,6 +43,7 @@ def test_an_objects_own_to_method_comes_before_its_being_a_tuple():
     assert (type(moved), moved.data.device, moved.batch_sizes.device.type) == (PackedSequence, META, "cpu")
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
 def test_the_memory_of_sparse_and_nested_tensors_is_found():
     dense = torch.eye(2)
     jagged = torch.nested.nested_tensor(list(dense), layout=torch.jagged)

@@ -246,6 +246,39 @@ def test_a_filler_leaves_no_trace_in_batch_norm(pool):
         torch.testing.assert_close(buffers, dict(plain.named_buffers()))
 
 
+class Odd(nn.Module):
+    """Parameters and buffers of every awkward kind."""
+
+    def __init__(self):
+        super().__init__()
+        self.scalar = nn.Parameter(torch.tensor(0.5))
+        self.empty = nn.Parameter(torch.empty(0, 3))
+        self.transposed = nn.Parameter(torch.randn(3, 4).T)
+        self.complex = nn.Parameter(torch.randn(3, dtype=torch.complex64))
+        self.wide = nn.Parameter(torch.randn(3, dtype=torch.float64))
+        self.integer = nn.Parameter(torch.arange(3), requires_grad=False)
+        self.register_buffer("expanded", torch.randn(1, 1).expand(2, 3))
+        self.register_buffer("adjacency", torch.eye(3).to_sparse())
+        self.register_buffer("mask", torch.tensor([True, False, True]))
+
+    def forward(self, x):
+        x = (x @ self.transposed * self.complex).abs() * self.scalar + self.wide.float() + self.empty.sum()
+        return (x * self.mask * self.integer * self.expanded[0] @ self.adjacency.to_dense()).mean(1, keepdim=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"bitwise": True}, {"strategy": "zero"}], ids=str)
+@pytest.mark.parametrize(("optimizer_fn", "torchs"), [(runs.adamw, runs.torch_adamw), (runs.sgd, runs.sgd)])
+def test_parameters_and_buffers_of_awkward_kinds(pool, options, optimizer_fn, torchs):
+    for run in pool(3, train, Odd, optimizer_fn=optimizer_fn, clip=0.5, **options):
+        assert_matches(run, train_plainly(Odd, optimizer_fn=torchs, clip=0.5))
+
+
+@pytest.mark.parametrize(("model_fn", "message"), [(Odd, "scalar, which has no dim"), (runs.cnn, "drop channels_last")])
+def test_fsdp_names_a_parameter_that_it_cannot_shard(model_fn, message):
+    with pytest.raises(ValueError, match=message):
+        prepare(model_fn, strategy="fsdp")
+
+
 def sparse_table():
     return nn.Embedding(11, 11, sparse=True)
 

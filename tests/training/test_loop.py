@@ -1,6 +1,7 @@
 """The loop over steps: its counts, its randomness, and what happens between steps."""
 
 import io
+import itertools
 import json
 import random
 import re
@@ -170,6 +171,17 @@ def test_a_resume_warns_that_code_between_epoch_loops_runs_again(tmp_path):
     assert run(2) == [3, 3]
     with pytest.warns(UserWarning, match="has just run again"):
         assert run(3) == [0, 0, 3]
+
+
+def test_a_second_loader_that_is_drawn_from_in_each_step_resumes_where_it_was(tmp_path):
+    def run(directory, max_steps):
+        engine, _, _, loader = prepare()
+        second = engine.prepare_data_loader(DataLoader(range(8), 2, shuffle=True))
+        engine.checkpoint(tmp_path / directory)
+        endless = (batch.tolist() for _ in itertools.count() for batch in second)
+        return [next(endless) for _ in engine.steps(loader, max_steps=max_steps, progress=False)]
+
+    assert [batch for stop in (2, 4, 5, 10) for batch in run("broken", stop)] == run("unbroken", 10)
 
 
 def test_a_save_inside_the_loop_counts_the_step_that_was_just_taken(tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from samestep.nested import children, rebuild, tensors_in
+from samestep.nested import children, dense_parts, rebuild, tensors_in
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -46,19 +46,6 @@ class Copy:
                     # Its memory belongs to the side stream, which would reuse it while this stream still reads it.
                     part.record_stream(stream)
         return batch
-
-
-def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The plain tensors that hold a tensor's memory."""
-    if tensor.is_nested:
-        return [tensor.values(), *([tensor.offsets()] if tensor.layout == torch.jagged else [])]  # type: ignore[attr-defined]
-    if tensor.is_sparse:
-        return [tensor._indices(), tensor._values()]
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-    return [tensor]
 
 
 def prefetched(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:

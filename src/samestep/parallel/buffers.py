@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from samestep.nested import dense_parts
 from samestep.parallel.batch_norm import Statistics
 from samestep.parallel.flat import broadcast
 from samestep.parallel.tree import Tree, finish, subtree_sizes
@@ -50,7 +51,7 @@ class Buffers:
         """What `end_micro_batch` needs, or `None` if there is nothing to keep."""
         if not (self._layers or self._others):
             return None
-        others = [_bytes(buffer).clone() for buffer in self._other_buffers()] if self._bitwise else []
+        others = [_bytes(buffer) for buffer in self._other_buffers()] if self._bitwise else []
         return self._current().read() if self._layers else None, others
 
     def end_micro_batch(self, began: Any, is_filler: bool) -> None:
@@ -142,4 +143,5 @@ class Buffers:
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+    """A copy that is equal to another only if all bits are, those of a NaN too."""
+    return torch.cat([part.detach().contiguous().view(-1).view(torch.uint8) for part in dense_parts(tensor)])

@@ -26,7 +26,7 @@ class Replicated(Strategy):
         super().__init__(workers, accum_dtype, bitwise)
         self._ownership = Ownership(workers, self.rows)
 
-    def check_options(self, options: Mapping[str, Any]) -> None:
+    def check(self, model: nn.Module, options: Mapping[str, Any]) -> None:
         if unknown := [name for name in options if name not in _OPTIONS]:
             raise ValueError(
                 f"strategy={self.name!r} takes only {' and '.join(_OPTIONS)} in strategy_kwargs: leave out "

@@ -20,7 +20,7 @@ class OneProcess(Strategy):
             raise ValueError(f"strategy='dp' is for one process, and this run has {workers.world_size}: use 'ddp'")
         super().__init__(workers, accum_dtype, bitwise)
 
-    def check_options(self, options: Mapping[str, Any]) -> None:
+    def check(self, model: nn.Module, options: Mapping[str, Any]) -> None:
         check_keywords(nn.DataParallel, options)
 
     def prepare_model(self, model: nn.Module, precision: Precision, options: Mapping[str, Any]) -> nn.Module:

@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from samestep.nested import dense_parts
 from samestep.workers.group import wait
 
 T = TypeVar("T")
@@ -58,7 +59,8 @@ def fill(view: torch.Tensor, gradient: torch.Tensor | None) -> None:
 def broadcast(tensors: Sequence[torch.Tensor], source: int) -> None:
     """Gives every worker the values that `source` has in these tensors."""
     sending = dist.get_rank() == source
-    for bucket in in_buckets((tensor, tensor) for tensor in tensors if tensor.numel()):
+    memory = [_unexpanded(part) for tensor in tensors for part in dense_parts(tensor) if part.numel()]
+    for bucket in in_buckets(zip(memory, memory, strict=True)):
         flat = Flat(bucket)
         if sending:
             torch._foreach_copy_(flat.views, bucket)
@@ -66,6 +68,13 @@ def broadcast(tensors: Sequence[torch.Tensor], source: int) -> None:
         wait(dist.broadcast(flat.buffer.view(torch.uint8), src=source, async_op=True))
         if not sending:
             torch._foreach_copy_(bucket, flat.views)
+
+
+def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """Each element once: torch refuses to write to a tensor that repeats them."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
 def _round_up(number: int, multiple: int) -> int:

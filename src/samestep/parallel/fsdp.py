@@ -49,10 +49,17 @@ class Sharded(Strategy):
         self._units: list[Any] = []
         self._optimizers: set[Optimizer] = set()
 
-    def check_options(self, options: Mapping[str, Any]) -> None:
+    def check(self, model: nn.Module, options: Mapping[str, Any]) -> None:
         check_keywords(fully_shard, options, own=["shard"])
         if "mesh" in options and options["mesh"].shape != (self.workers.world_size,):
             raise ValueError("strategy='fsdp' shards over all workers: give a 1-D mesh of them all, or leave mesh out")
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 0:
+                raise ValueError(f"FSDP cannot shard {name}, which has no dimension: give it shape (1,), or use 'zero'")
+            if not parameter.is_contiguous():
+                raise ValueError(
+                    f"FSDP cannot shard {name}, which is not contiguous: drop channels_last, or use 'zero'"
+                )
 
     def prepare_model(self, model: nn.Module, precision: Precision, options: Mapping[str, Any]) -> nn.Module:
         precision.apply(model)

@@ -30,8 +30,8 @@ class Strategy:
         self.rows: dict[torch.Tensor, range] = {}
         """For parameters whose optimizer state is sharded: the rows for which this worker holds it."""
 
-    def check_options(self, options: Mapping[str, Any]) -> None:
-        """Refuses `strategy_kwargs` that mean nothing here, before the model is touched."""
+    def check(self, model: nn.Module, options: Mapping[str, Any]) -> None:
+        """Refuses a model or `strategy_kwargs` that cannot work here, before the model is touched."""
         if options:
             raise ValueError(f"strategy=None takes no strategy_kwargs, and got {', '.join(options)}: leave them out")
 

@@ -13,11 +13,11 @@ class Registry:
     def __init__(self) -> None:
         self.closed = False
 
-    def name_for(self, kind: str, item: Any, name: str | None, taken: Container[str]) -> str:
-        """The name under which `item` can be prepared: the user's, or "model", "model2" and so on."""
+    def name_for(self, kind: str, name: str | None, taken: Container[str], item: Any = None) -> str:
+        """The name for the next of a kind: the user's, or "model", "model2" and so on."""
         if self.closed:
             raise RuntimeError(f"this {kind} would miss the resume: prepare everything before engine.checkpoint")
-        if self._is_prepared(item):
+        if item is not None and self._is_prepared(item):
             raise ValueError(f"this {kind} is prepared already: use what the first prepare call returned")
         if name is None:
             return next(each for each in chain([kind], (f"{kind}{number}" for number in count(2))) if each not in taken)
