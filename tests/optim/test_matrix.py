@@ -116,6 +116,18 @@ def test_a_load_copies_the_state_and_takes_overrides(kind):
     assert same(run(target, STEPS[4:]), run(source, STEPS[4:]))
 
 
+def test_state_that_the_user_clears_or_narrows_is_followed(kind):
+    optimizer = kind(weights(SHAPES))
+    fresh = kind([torch.nn.Parameter(w) for w in run(optimizer, STEPS[:4])])
+    first, *rest = optimizer.params
+    optimizer.state[first].clear()
+    optimizer.state.update({param: {} for param in rest})
+    assert same(run(optimizer, STEPS[4:]), run(fresh, STEPS[4:]))
+    optimizer.param_groups[0]["state_dtype"] = torch.bfloat16
+    run(optimizer, [0])
+    assert optimizer.state[first]["momentum_buffer"].dtype == torch.bfloat16
+
+
 def test_layout_backend_and_autocast_change_nothing(kind):
     expected = run(kind(weights(SHAPES)), STEPS)
     transposed = [torch.nn.Parameter(param.detach().T.contiguous().T) for param in weights(SHAPES)]

@@ -11,13 +11,18 @@ from torch import Tensor
 def accumulate(factors: Sequence[Tensor], g: Tensor, beta: float) -> None:
     """Adds each side's product of `g` with itself to that side's average, or with `beta` 1 to its sum.
 
-    A factor is symmetric, so most of its upper half is left out until `mirror` fills it in.
+    A factor is symmetric, so parts of its upper half may be left out until `mirror` fills it in.
     """
+    alpha = 1 - beta if beta < 1 else 1
     for side, factor in enumerate(factors, 1):
         unfolded = g.movedim(side, 1).reshape(len(g), g.shape[side], -1)
+        if len(g) > 1:
+            factor.baddbmm_(unfolded, unfolded.mT, beta=beta, alpha=alpha)
+            continue
         for top, bottom in _strips(factor):
-            rows, columns = unfolded[:, top:bottom], unfolded[:, :bottom].mT
-            factor[:, top:bottom, :bottom].baddbmm_(rows, columns, beta=beta, alpha=1 - beta if beta < 1 else 1)
+            factor[0, top:bottom, :bottom].addmm_(
+                unfolded[0, top:bottom], unfolded[0, :bottom].T, beta=beta, alpha=alpha
+            )
 
 
 def mirror(factors: Sequence[Tensor]) -> None:
@@ -29,7 +34,7 @@ def mirror(factors: Sequence[Tensor]) -> None:
 def _strips(factor: Tensor) -> list[tuple[int, int]]:
     """Up to four runs of rows, each long enough for a fast product."""
     side = factor.shape[1]
-    count = min(max(side // 128, 1), 4)
+    count = min(max(side // 192, 1), 4)
     return list(pairwise(side * number // count for number in range(count + 1)))
 
 
@@ -37,7 +42,10 @@ def transformed(x: Tensor, matrices: Iterable[Tensor]) -> Tensor:
     """`x` with each side multiplied by its matrix: AᵀXB for a matrix X."""
     # Each product takes the first side and puts it last, so nothing is ever permuted in memory.
     for matrix in matrices:
-        x = (x.reshape(*x.shape[:2], -1).mT @ matrix).view(len(x), *x.shape[2:], x.shape[1])
+        count, side, *rest = x.shape
+        # A plain product makes better use of several threads than a batch of one.
+        x = x.reshape(side, -1).T @ matrix[0] if count == 1 else x.reshape(count, side, -1).mT @ matrix
+        x = x.view(count, *rest, side)
     return x
 
 

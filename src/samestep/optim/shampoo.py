@@ -20,6 +20,7 @@ from samestep.optim.state import State, StateDtype, Storage
 
 MOMENTUM = State("momentum_buffer")
 GRAFTS = ("adam", "rmsprop", "adagrad", "sgd", None)
+_SHAPING_OPTIONS = "master_bits", "backend", "soap", "max_preconditioner_dim", "use_shampoo", "precondition_vectors"
 _DECOMPOSITION_COST = 12
 """An eigendecomposition takes about as long as this many matrix products."""
 
@@ -135,7 +136,8 @@ class Shampoo(MatrixOptimizer):
         scale, factor = float(scaling["scale"]), float(scaling["factor"])
         if not proceeds(scale, factor):
             return
-        storages = [self._conformed(group, param) for param in params]
+        settings = self._states(group), repr(group["state_dtype"]), *map(group.get, _SHAPING_OPTIONS)
+        storages = [self._checked_storage(group, param, settings) for param in params]
         decay = group["weight_decay"] if group["decoupled_weight_decay"] else 0.0
         numbers = {key: group[key] for key in ("lr", "momentum", "nesterov")} | {"decay": decay, **scaling}
         states = tuple(state for state in self._states(group) if state == MOMENTUM)
@@ -144,6 +146,20 @@ class Shampoo(MatrixOptimizer):
             self._run(
                 shampoo_weights, group, [each.param for each in batch], directions, numbers, states=states, key=key
             )
+
+    def _checked_storage(self, group: Group, param: Tensor, settings: tuple[Any, ...]) -> Storage:
+        """`_conformed`, which is spared while the parameter, its state and the settings stay as they were."""
+        values = self.state[param]
+        facts = settings, id(values), param.data_ptr(), param.dtype, param.shape, param.stride(), self.rows.get(param)
+        known, held, storage = self._checked.get(param, (None, [], None))
+        if storage is None or known != facts or list(map(id, held)) != list(map(id, values.values())):
+            storage = self._conformed(group, param)
+            self._checked[param] = facts, list(values.values()), storage
+        return storage
+
+    def _forget_plans(self) -> None:
+        super()._forget_plans()
+        self._checked: dict[Tensor, tuple[Any, list[Any], Storage | None]] = {}
 
     def _directions(self, group: Group, storages: list[Storage], factor: float) -> list[Tensor]:
         """P for some parameters of one shape. Only this worker's rows of it are set."""
