@@ -6,6 +6,7 @@ import random
 import shutil
 import threading
 import zlib
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
@@ -205,6 +206,43 @@ def test_if_a_users_object_refuses_its_state_the_others_are_put_back(tmp_path):
     with pytest.raises(KeyError, match="not in the mood"):
         other.engine.load(tmp_path, extra={**other.extra, "fussy": Fussy()})
     assert_same(other.state(), Job().state())
+
+
+@pytest.mark.parametrize("depth", [273, 100_000])
+def test_a_manifest_nested_past_the_limit_is_refused(tmp_path, depth):
+    (tmp_path / "manifest.json").write_text("[" * depth + "]" * depth)
+    with pytest.raises(DamagedCheckpointError, match="nests over the limit of 272"):
+        Reader(tmp_path)
+
+
+def test_the_deepest_state_that_saves_also_loads(tmp_path):
+    deepest = None
+    for _ in range(63):
+        deepest = defaultdict(list, {0: deepest})
+    Job().engine.save(tmp_path, extra={"deep": {0: deepest}})
+    Job().engine.load(tmp_path, extra={"deep": (loaded := {})})
+    assert loaded == {0: deepest}
+    with pytest.raises(ValueError, match="nested over 64"):
+        Job().engine.save(tmp_path, extra={"deep": {0: [deepest]}})
+
+
+def test_a_manifest_past_the_size_limit_is_neither_read_nor_written(tmp_path, monkeypatch):
+    with (tmp_path / "manifest.json").open("wb") as file:
+        file.truncate(2**28 + 1)
+    with pytest.raises(DamagedCheckpointError, match="over the limit of 268,435,456"):
+        Reader(tmp_path)
+    monkeypatch.setattr("samestep.checkpoint.format.MANIFEST_BYTES", 50_000)
+    with pytest.raises(RuntimeError, match="keep long lists in extra as tensors"):
+        Job().engine.save(tmp_path / "large", extra={"log": {"losses": [0.5] * 20_000}})
+    assert not (tmp_path / "large").exists()
+
+
+def test_an_override_that_the_optimizer_refuses_loads_nothing(tmp_path):
+    Job().resume(tmp_path).train(2)
+    job = Job()
+    with pytest.raises(ValueError, match=r"nothing was loaded.*beta"):
+        job.resume(tmp_path, overrides={"betas": (2.0, 0.9)})
+    assert_same(job.state(), Job().state())
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):

@@ -13,11 +13,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from samestep.checkpoint.tree import DTYPES
+from samestep.checkpoint.tree import DTYPES, MAX_DEPTH
 
 FORMAT = "samestep-checkpoint"
 VERSION = 1
 MANIFEST = "manifest.json"
+MANIFEST_BYTES = 2**28
+MANIFEST_DEPTH = 4 * MAX_DEPTH + 16  # A level of a value takes up to four of JSON, below the manifest's own.
 DATA_FILE = re.compile(r"worker-\d+-[0-9a-f]{8}\.safetensors")
 
 
@@ -89,19 +91,42 @@ def write_manifest(directory: Path, contents: dict[str, Any]) -> None:
     """Write and sync the manifest that describes the files in `directory`."""
     manifest = {"format": FORMAT, "version": VERSION, **contents}
     manifest["crc32"] = _manifest_checksum(manifest)
-    (directory / MANIFEST).write_text(json.dumps(manifest, allow_nan=False), encoding="ascii")
+    text = json.dumps(manifest, allow_nan=False)
+    if len(text) > MANIFEST_BYTES:
+        raise ValueError(
+            f"its manifest would take {len(text):,} bytes, over the limit of {MANIFEST_BYTES:,}: "
+            "keep long lists in extra as tensors or NumPy arrays"
+        )
+    (directory / MANIFEST).write_text(text, encoding="ascii")
     sync(directory / MANIFEST)
+
+
+def _parse(file: Path) -> Any:
+    """No save goes past the limits, so a file that does is damaged."""
+    too_deep = DamagedCheckpointError.at(file, f"it nests over the limit of {MANIFEST_DEPTH} levels")
+    if not file.is_file():
+        raise DamagedCheckpointError.at(file, "it is missing")
+    if (size := file.stat().st_size) > MANIFEST_BYTES:
+        raise DamagedCheckpointError.at(file, f"it has {size:,} bytes, over the limit of {MANIFEST_BYTES:,}")
+    try:
+        parsed = json.loads(file.read_bytes())
+    except ValueError:
+        raise DamagedCheckpointError.at(file, "it is not valid JSON") from None
+    except RecursionError:
+        raise too_deep from None
+    level: list[Any] = [[parsed]]
+    for _ in range(MANIFEST_DEPTH + 1):
+        inner = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        level = [item for item in inner if isinstance(item, dict | list)]
+    if level:
+        raise too_deep
+    return parsed
 
 
 def read_manifest(directory: Path) -> dict[str, Any]:
     """The manifest in `directory`, checked against its own checksum."""
     file = directory / MANIFEST
-    try:
-        manifest = json.loads(file.read_bytes())
-    except FileNotFoundError:
-        raise DamagedCheckpointError.at(file, "it is missing") from None
-    except (ValueError, RecursionError):
-        raise DamagedCheckpointError.at(file, "it is not valid JSON") from None
+    manifest = _parse(file)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT or type(manifest.get("version")) is not int:
         raise DamagedCheckpointError.at(file, "it is not the manifest of a samestep checkpoint")
     if manifest["version"] > VERSION:

@@ -35,6 +35,9 @@ class OptimizerLoad:
             )
         self.groups = [self._group(number, group, stored["groups"][number]) for number, group in enumerate(live)]
         override_groups(self.groups, overrides)
+        if overrides and hasattr(self._optimizer, "_recheck_group"):
+            for group, own in zip(self.groups, live, strict=True):  # Ours would refuse later, with the weights loaded.
+                self._optimizer._recheck_group(group | {"params": own["params"]})
 
     def apply(self) -> None:
         """Hand the optimizer its state. It needs none beforehand."""
