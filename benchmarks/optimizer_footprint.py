@@ -1,12 +1,12 @@
 """The `memory` and `startup` suites of optimizers.py. Each measurement has a new process to itself."""
 
 import ctypes
-import importlib
 import multiprocessing
 import os
 import re
+import subprocess
+import sys
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -80,20 +80,27 @@ def print_memory(shapes: str, device: torch.device) -> None:
     print_table(("", "held", "at the peak", "peak over held"), rows)
 
 
-def _startup(cache: str, device: torch.device) -> tuple[float, float]:
-    os.environ["SAMESTEP_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = cache
-    start = time.perf_counter()
-    optim = importlib.import_module("samestep.optim")
-    imported = time.perf_counter() - start
-    optimizer = optim.AdamW(parameters("small", torch.float32, device)[:4], max_grad_norm=1.0)
-    start = time.perf_counter()
-    optimizer.step()
-    return imported, time.perf_counter() - start
+_STARTUP = """
+import sys, time, torch
+start = time.perf_counter()
+import samestep, samestep.optim
+imported = time.perf_counter() - start
+param = torch.nn.Parameter(torch.ones(32, 32, device=sys.argv[1]))
+param.grad = torch.ones_like(param)
+optimizer = samestep.optim.AdamW([param], max_grad_norm=1.0)
+start = time.perf_counter()
+optimizer.step()
+print(f"{imported:.3f} {time.perf_counter() - start:.3f}")
+"""
 
 
 def print_startup(shapes: str, device: torch.device) -> None:
     print("### startup: seconds\n")
     with tempfile.TemporaryDirectory() as cache:
-        runs = {name: _in_new_process(_startup, cache, device) for name in ("empty cache", "filled cache")}
-    rows = [(name, f"{imported:.3f}", f"{stepped:.3f}") for name, (imported, stepped) in runs.items()]
+        environment = os.environ | {"SAMESTEP_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
+        command = [sys.executable, "-c", _STARTUP, str(device)]
+        rows = [
+            (name, *subprocess.check_output(command, env=environment, text=True).split())
+            for name in ("empty cache", "filled cache")
+        ]
     print_table(("", "import after torch", "first AdamW step with clipping"), rows)

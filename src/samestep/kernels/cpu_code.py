@@ -62,6 +62,9 @@ class _Section:
     def read(self, type: str, base: str, index: int | str) -> str:
         return self.let(f"load {type}, ptr {self.at(type, base, index)}")
 
+    def prefetch(self, pointer: str) -> None:
+        self.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 3, i32 1)")
+
     def splat(self, type: str, scalar: str) -> str:
         vector = _vector(type)
         first = self.let(f"insertelement {vector} poison, {type} {scalar}, i64 0")
@@ -93,6 +96,9 @@ class Code:
         base = self.tensor.read("ptr", "%address_row", column)
         if part.per_block:
             return self.body.at(type, self.segment.at(type, base, "%block"), "%place")
+        # A small tensor is over before any prefetcher starts, so its first lines are asked for at once.
+        for line in range(8):
+            self.tensor.prefetch(self.tensor.at("i8", base, 64 * line))
         real = self.segment.at(type, base, "%offset")
         padded = self.entry.let(f"alloca <{self.unit} x {type}>, align 64")
         size = self.segment.let(f"mul i64 %valid, {part.dtype.itemsize}")
@@ -102,7 +108,7 @@ class Code:
             self.copy_out.do(f"call void @llvm.memcpy.p0.p0.i64(ptr {real}, ptr {padded}, i64 {size}, i1 false)")
         pointer = self.body.at(type, self.segment.let(f"select i1 %short, ptr {padded}, ptr {real}"), "%element")
         for ahead in range(PREFETCH, PREFETCH + self.unit, 64 // part.dtype.itemsize):
-            self.body.do(f"call void @llvm.prefetch.p0(ptr {self.body.at(type, pointer, ahead)}, i32 0, i32 3, i32 1)")
+            self.body.prefetch(self.body.at(type, pointer, ahead))
         return pointer
 
     def _scalar(self, node: Node) -> str:
