@@ -68,9 +68,11 @@ def eigenvectors(factor: Tensor, previous: Tensor) -> Tensor:
 
 def refined_eigenvectors(factor: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
     """One power iteration from `previous`, sorted by falling eigenvalue first, and the order that sorted it."""
-    product = factor @ previous
-    order = (previous * product).sum(1).argsort(dim=1, descending=True, stable=True)
-    product, previous = reordered(product, 2, order), reordered(previous, 2, order)
+    # Transposed, each vector is contiguous, which is how LAPACK wants it.
+    vectors = previous.mT.contiguous()
+    product = vectors @ factor
+    order = (vectors * product).sum(2).argsort(dim=1, descending=True, stable=True)
+    product, previous = reordered(product, 1, order).mT, reordered(vectors, 1, order).mT
     # The Q of a QR decomposition, without building R.
     return _guarded(
         lambda product, _: torch.linalg.householder_product(*torch.geqrf(product)), product, previous
@@ -79,8 +81,7 @@ def refined_eigenvectors(factor: Tensor, previous: Tensor) -> tuple[Tensor, Tens
 
 def reordered(x: Tensor, dim: int, order: Tensor) -> Tensor:
     """Each member of the batch with one dimension permuted by its own row of `order`."""
-    shape = [x.shape[each] if each in (0, dim) else 1 for each in range(x.dim())]
-    return x.gather(dim, order.view(shape).expand_as(x))
+    return x.movedim(dim, 1)[torch.arange(len(x), device=x.device)[:, None], order].movedim(1, dim)
 
 
 def _guarded(function: Callable[[Tensor, Tensor], Tensor], factor: Tensor, previous: Tensor) -> Tensor:
@@ -116,4 +117,4 @@ def _attempt(
 
 
 def _is_finite(x: Tensor) -> bool:
-    return bool(x.amin().isfinite() & x.amax().isfinite())
+    return bool(x.sum().isfinite() or x.isfinite().all())
