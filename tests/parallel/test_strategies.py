@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ import samestep
 from samestep.cli.gpt import Block
 from tests import runs
 from tests.runs import as_bytes, assert_matches, prepare, train, train_plainly
+from tests.training.test_update import summed_terms, train_with_two_calls
 
 EVERY = pytest.mark.parametrize(
     "options",
@@ -387,32 +389,37 @@ def test_dp_below_two_gpus_says_so_and_runs_plainly():
 
 
 def overlap():
-    """How many reductions had started when the backward pass reached the first layer, in each step."""
-    engine, model, optimizer, loader = prepare(wide, kwargs={"bucket_cap_mb": 0.01})
-    started, seen = [], []
-    model[0].weight.register_hook(lambda gradient: seen.append(len(started)))
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("all_reduce", "all_gather"):
-            patch.setattr(dist, name, partial(count_gradient_calls, getattr(dist, name), started))
-        counts = []
+    """How many reductions had started when a backward pass reached the first layer, and in all, for each step."""
+    layers = (nn.Linear(4, 200), nn.Linear(200, 200), nn.Linear(200, 200), nn.Linear(200, 1))
+    engine, model, optimizer, loader = prepare(partial(nn.Sequential, *layers), kwargs={"bucket_cap_mb": 0.1})
+    counts = []
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        model[0].weight.register_hook(lambda gradient: counts[-1].append(all_reduce.call_count))
         for step in engine.steps(loader, max_steps=2, progress=False):
+            counts.append([])
             for batch in step:
                 engine.backward(runs.squared_loss(model, batch)[0])
             engine.step(optimizer)
-            counts.append((seen.copy(), len(started)))
-            started.clear()
-            seen.clear()
+            counts[-1].append(all_reduce.call_count)
+            all_reduce.reset_mock()
     return counts
 
 
-def count_gradient_calls(collective, started, *args, **kwargs):
-    if args[-1].dtype == torch.float32:
-        started.append(collective)
-    return collective(*args, **kwargs)
-
-
 def test_ddp_reduces_once_per_step_and_during_the_last_backward_pass(pool):
-    assert pool(2, overlap) == [[([0, 0], 3), ([0, 2], 3)]] * 2
+    assert pool(2, overlap) == [[[0, 0, 2], [0, 2, 2]]] * 2
+
+
+def padded():
+    """Its buckets are too large to travel as plain messages."""
+    return nn.Sequential(nn.Linear(4, 150), nn.Tanh(), nn.Linear(150, 150), nn.Linear(150, 150), nn.Linear(150, 1))
+
+
+@pytest.mark.parametrize("when", ["always", "odd steps"])
+def test_gradients_that_arrive_while_their_bucket_is_being_reduced_are_not_lost(pool, when):
+    options = {"model_fn": padded, "optimizer_fn": partial(torch.optim.SGD, lr=0.01)}
+    plain = train_plainly(loss_fn=summed_terms, **options)
+    for run in pool(3, train_with_two_calls, when, kwargs={"bucket_cap_mb": 0.1}, **options):
+        assert_matches(run, plain)
 
 
 def compiled(when, **options):

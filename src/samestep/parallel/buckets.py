@@ -18,7 +18,7 @@ from samestep.workers import Workers
 from samestep.workers.group import wait
 
 _MOST_CALLS = 64  # of backward on a last micro-batch that a forecast can count
-_GATHERED_BYTES = 2**18  # below this, over all workers, latency is all that a reduction costs
+_MESSAGE_BYTES = 2**17  # over all workers; up to this, a plain message is quicker than starting an all-reduce
 
 
 class Forecast(NamedTuple):
@@ -36,24 +36,25 @@ class Bucket(Flat):
         self.indices = indices
         self.missing: set[int] = set()
         self._work: Any = None
-        self._rows: torch.Tensor | None = None
 
     def start(self, gradients: Sequence[torch.Tensor | None], workers: Workers) -> None:
         for index, view in zip(self.indices, self.views, strict=True):
             fill(view, gradients[index])
-        buffer, group = self.buffer.data, workers.gradient_group  # .data, so that this counts as no edit of .grad
-        if buffer.is_cpu and buffer.nbytes * workers.world_size <= _GATHERED_BYTES:
-            self._rows = buffer.new_empty(workers.world_size, len(buffer))
-            self._work = dist.all_gather(list(self._rows.unbind()), buffer, group=group, async_op=True)
-        else:
-            self._work = dist.all_reduce(buffer, group=group, async_op=True)
+        if not self.buffer.is_cpu or self.buffer.nbytes * workers.world_size > _MESSAGE_BYTES:
+            # .data, so that this counts as no edit of .grad.
+            self._work = dist.all_reduce(self.buffer.data, group=workers.gradient_group, async_op=True)
 
-    def finish(self) -> None:
-        work, rows, self._work, self._rows = self._work, self._rows, None, None
+    def finish(self, workers: Workers) -> None:
+        if self._work is None:
+            rows = b"".join(workers.all_gather_bytes(self.buffer.view(torch.uint8).numpy().tobytes()))
+            everyone = torch.frombuffer(bytearray(rows), dtype=self.buffer.dtype).view(workers.world_size, -1)
+            torch.sum(everyone, dim=0, out=self.buffer)
+        self.wait()
+
+    def wait(self) -> None:
+        work, self._work = self._work, None
         if work is not None:
             wait(work)
-        if rows is not None:
-            torch.sum(rows, dim=0, out=self.buffer)
 
 
 class Layout:
@@ -107,7 +108,7 @@ class BucketSums(Sums):
             for bucket in rest.buckets:
                 bucket.start(own, self._workers)
         for bucket in layout.buckets + rest.buckets:
-            bucket.finish()
+            bucket.finish(self._workers)
         for index in indices_of(present):
             total, *more = (each.slots[index][1] for each in (layout, rest) if index in each.slots)
             if more:
@@ -123,7 +124,7 @@ class BucketSums(Sums):
     def clear(self, stepped: str = "") -> None:
         if self._started:
             for bucket in self._layout().buckets:
-                bucket.finish()
+                bucket.wait()
         super().clear()
         if stepped:
             self._forecasts.setdefault(stepped, self._forecast())
