@@ -16,6 +16,7 @@ MOST_WORKERS = 4
 def serve(rank, connection):
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo", LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
+    multiprocessing.set_start_method(None, force=True)
     joined = None
     while True:
         try:

@@ -1,5 +1,7 @@
 """A local Ray cluster that talks on loopback only."""
 
+import atexit
+import functools
 import os
 import shutil
 import sys
@@ -9,16 +11,24 @@ from pathlib import Path
 import pytest
 
 
+@functools.cache
+def scratch_home():
+    """One for the whole process: Ray keeps its token there, and makes it only for the first cluster."""
+    # Not under pytest's own directory, whose path is too long for Ray's Unix sockets.
+    home = Path(tempfile.mkdtemp(prefix="ray-"))
+    # Without this file, Ray asks cloud metadata addresses where it is running.
+    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    return home
+
+
 @pytest.fixture(scope="module")
 def ray_cluster():
     """The `ray` module, started with room for two workers that can import `tests` and `benchmarks`."""
     assert "ray" not in sys.modules or not sys.modules["ray"]._private.ray_constants.ENABLE_RAY_CLUSTER, (
         "Ray was imported before this fixture could confine it to loopback: import it inside the test"
     )
-    # Not under pytest's own directory, whose path is too long for Ray's Unix sockets.
-    home = Path(tempfile.mkdtemp(prefix="ray-"))
-    # Without this file, Ray asks cloud metadata addresses where it is running.
-    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    home = scratch_home()
     settings = {
         "HOME": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -38,4 +48,3 @@ def ray_cluster():
             yield ray
         finally:
             ray.shutdown()
-            shutil.rmtree(home, ignore_errors=True)

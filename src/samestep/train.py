@@ -8,7 +8,6 @@ does not, use `samestep.Engine`.
 import copy
 import functools
 import itertools
-import os
 import random
 import types
 from collections.abc import Callable, Iterator
@@ -28,6 +27,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from samestep.data.seeds import choose_deterministic_algorithms, seed_everything
 from samestep.data.transfer import prefetched, to_device
 from samestep.workers import Workers
 from samestep.workers.devices import assigned_devices
@@ -137,12 +137,8 @@ def backward(tensor: Tensor) -> None:
 
 def enable_reproducibility(seed: int = 0) -> None:
     """Seed Python, NumPy and torch, and through torch the loader processes, and choose deterministic algorithms."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.benchmark = False
+    seed_everything(seed)
+    choose_deterministic_algorithms()
 
 
 class _Autocast:

@@ -223,6 +223,7 @@ def test_augmentation_is_the_same_on_any_workers_and_never_repeats(pool):
     alone = draws(1)
     assert draws(3, num_workers=2, persistent_workers=True, prefetch_factor=1) == alone
     assert draws(3, num_workers=1) == alone
+    assert draws(1, num_workers=1, multiprocessing_context="spawn", persistent_workers=True) == alone
     numbers = [number for step in alone for batch in step for number in batch]
     assert len(set(numbers)) == len(numbers) == 3 * 8 * 6
 

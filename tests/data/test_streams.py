@@ -41,6 +41,12 @@ def test_workers_keep_their_parts_of_a_whole_stream(pool, options):
     assert pool(3, gather_plainly, make_loader, shard=True) == [expected] * 3
 
 
+def test_a_persistent_spawned_process_learns_of_each_epoch():
+    make_loader = partial(DataLoader, Numbers(4, noisy=True), 4, num_workers=1, persistent_workers=True)
+    spawned = read_steps(partial(make_loader, multiprocessing_context="spawn"), epochs=2)
+    assert spawned == read_steps(partial(DataLoader, Numbers(4, noisy=True), 4), epochs=2)
+
+
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}], ids=str)
 def test_a_streams_draws_are_the_same_on_any_workers_and_differ_by_epoch(pool, options):
     read = partial(read_steps, partial(DataLoader, Numbers(8, noisy=True), 4, **options), epochs=2, shard=True)

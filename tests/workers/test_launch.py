@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import socket
@@ -13,6 +14,7 @@ import samestep
 def sum_over_workers(tensor):
     tensor += dist.get_rank()
     dist.all_reduce(tensor)
+    assert multiprocessing.get_start_method() == multiprocessing.get_all_start_methods()[0]
     return dist.get_rank(), tensor
 
 

@@ -89,9 +89,6 @@ class _WatchedStep:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._step, name)
 
-    def __len__(self) -> int:
-        return len(self._step)
-
     def __iter__(self) -> Iterator[Any]:
         self._passes += 1
         first = self._passes == 1

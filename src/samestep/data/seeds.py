@@ -39,12 +39,24 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def make_deterministic(device: torch.device) -> None:
-    """Makes torch's results repeat, in this process and in another that has the same kind of device."""
+def seed_everything(seed: int) -> None:
+    """Seeds as `torch.manual_seed(seed)` and its like would, so that a model starts from the familiar weights."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def choose_deterministic_algorithms() -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
+    if torch.backends.cudnn.benchmark:  # Once torch's test helpers are imported, any assignment raises.
+        torch.backends.cudnn.benchmark = False
+
+
+def make_deterministic(device: torch.device) -> None:
+    """Makes torch's results repeat, in this process and in another that has the same kind of device."""
+    choose_deterministic_algorithms()
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined] # A pass over each new tensor.
-    torch.backends.cudnn.benchmark = False
     if device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)  # Sums are split by thread, and launchers give several workers fewer threads each.
 
@@ -60,7 +72,7 @@ class Generators:
 
     @classmethod
     def agreed(cls, seed: int | None, workers: Workers) -> Self:
-        """Seeds as `torch.manual_seed(seed)` and its like would, so that a model starts from the familiar weights."""
+        """Seeds all workers alike, with `seed` or with one that the main worker draws."""
         if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**63):
             raise ValueError(f"seed={seed!r} must be a whole number from 0 to 2**63 - 1, or None to draw one")
         seeds = workers.all_gather_object(secrets.randbits(32) if seed is None else int(seed))
@@ -69,9 +81,7 @@ class Generators:
                 f"the workers gave different seeds, {seeds[0]} and {next(s for s in seeds if s != seeds[0])}: give "
                 "all the same one. Their draws differ anyway, since each micro-batch has its own seed"
             )
-        random.seed(seeds[0])
-        np.random.seed(seeds[0] % 2**32)
-        torch.manual_seed(seeds[0])
+        seed_everything(seeds[0])
         return cls(seeds[0], workers.devices)
 
     def move_to(self, purpose: str, *place: int) -> None:

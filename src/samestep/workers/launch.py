@@ -1,6 +1,7 @@
 """Runs a function on local workers through torch's elastic launcher."""
 
 import logging
+import multiprocessing
 import os
 import pickle
 import signal
@@ -117,6 +118,8 @@ def _launcher_contained() -> Iterator[None]:
 
 def _work(job: bytes, backend: str | None, scratch: Path) -> None:
     rank = os.environ["RANK"]
+    # A spawned process spawns its own in turn. Loader processes should start as they do under python and torchrun.
+    multiprocessing.set_start_method(None, force=True)
     try:
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["WORLD_SIZE"])))
