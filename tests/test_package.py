@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -108,7 +107,7 @@ def test_a_wheel_installed_outside_the_checkout_runs_the_demo_and_writes_nothing
     assert (site / "samestep" / "py.typed").exists()
     installed = sorted(site.rglob("*"))
     # -S leaves out the .pth file that points to the checkout.
-    path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
+    path = os.pathsep.join([str(site), *(entry for entry in sys.path if entry.endswith("-packages"))])
     environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
     command = sys.executable, "-S", site / "bin" / "samestep", "demo", "--steps", "2", "--workers", "1"
     assert "Held-out loss" in run(*command, cwd=tmp_path, env=environment)
