@@ -228,7 +228,7 @@ def shown_on_a_terminal():
 
 def test_only_the_main_worker_shows_a_bar_and_prints(pool):
     main, other = pool(2, shown_on_a_terminal)
-    assert re.search(r"100%.* 3/3 .*loss .* samples/s, 1 skipped\]\ndone!$", main)
+    assert re.search(r"3/3 \|#+\| 00:00, loss .* samples/s, 1 skipped\ndone!$", main)
     assert other == ""
 
 

@@ -1,5 +1,6 @@
 """Shows a run's progress: a bar on a terminal, and a plain line now and then in a log."""
 
+import shutil
 import sys
 import time
 
@@ -10,7 +11,7 @@ from samestep.training.result import StepResult
 
 _BAR_SECONDS = 0.25
 _LOG_SECONDS = 10.0
-_BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+_BAR = "{n_fmt}/{total_fmt} |{bar}| {remaining}{postfix}"  # Short, so that it fits 80 columns.
 
 
 class Progress:
@@ -18,8 +19,10 @@ class Progress:
         self._total = total
         self._bar = None
         if sys.stderr.isatty():
-            layout = _BAR if total else "step {n_fmt} [{elapsed}{postfix}]"
-            self._bar = tqdm(initial=done, total=total, dynamic_ncols=True, bar_format=layout)
+            layout = _BAR if total else "step {n_fmt}{postfix}"
+            # tqdm would hide the bar on a terminal that gives its size as 0, as those of some containers do.
+            columns, lines = shutil.get_terminal_size()
+            self._bar = tqdm(initial=done, total=total, ncols=columns, nrows=lines, bar_format=layout)
         self._samples = 0
         self._shown = time.monotonic()
         self._due = 0.0
