@@ -247,7 +247,10 @@ class Engine:
         self._updater.backward(loss, weight)
 
     def unscale(self, *optimizers: Optimizer) -> None:
-        """Makes `.grad` the step's true mean gradient now, at the cost of a pass. Until then it is a scaled sum."""
+        """Makes `.grad` the step's true mean gradient now, in every prepared model, at the cost of a pass.
+
+        Until then it is one worker's scaled sum, which must not be edited.
+        """
         self._updater.unscale(optimizers)
 
     def step(self, *optimizers: Optimizer, clip_norm: float | None = None) -> StepResult:
