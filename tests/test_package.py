@@ -16,11 +16,12 @@ import samestep.train
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "samestep"
 
-SHARED = {"nested", "scalars"}
+SHARED = {"nested", "scalars", "tensors"}
 PARTS = SHARED | {"kernels", "optim", "workers", "data", "precision", "parallel", "checkpoint"}
 MAY_IMPORT = {
     "nested": set(),
     "scalars": set(),
+    "tensors": set(),
     "kernels": set(),
     "optim": SHARED | {"kernels"},
     "workers": SHARED,

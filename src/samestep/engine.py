@@ -1,6 +1,5 @@
 """`Engine`: wires workers, data, precision, a strategy and checkpoints into one training step."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -14,6 +13,7 @@ from tqdm import tqdm
 
 from samestep import checkpoint
 from samestep.checkpoint.layout import plain_key
+from samestep.checkpoint.store import StrPath
 from samestep.data.loader import Loader, choose_cutter
 from samestep.data.seeds import Generators, make_deterministic
 from samestep.data.transfer import has_streams, to_device
@@ -31,7 +31,6 @@ from samestep.workers import Workers, metrics
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
 OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
-StrPath = str | os.PathLike[str]
 
 
 class Engine:

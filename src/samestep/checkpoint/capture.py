@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from samestep.checkpoint.format import row_count
-from samestep.checkpoint.layout import identity, is_dtensor, local_rows, parameter_names, plain_key
+from samestep.checkpoint.layout import identity, local_rows, parameter_names, plain_key
 from samestep.checkpoint.run import Run, state_of
 from samestep.checkpoint.tree import encode
+from samestep.tensors import is_dtensor, row_count
 
 SECTIONS = ("models", "optimizers", "parts", "extra")
 ANY_WORKER = -1

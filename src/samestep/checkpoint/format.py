@@ -4,7 +4,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from samestep.checkpoint.tree import DTYPES, MAX_DEPTH
+from samestep.tensors import row_count
 
 FORMAT = "samestep-checkpoint"
 VERSION = 1
@@ -29,11 +30,6 @@ class DamagedCheckpointError(ValueError):
     @classmethod
     def at(cls, file: Path, fault: str) -> "DamagedCheckpointError":
         return cls(f"{file} is damaged: {fault}")
-
-
-def row_count(shape: Sequence[int]) -> int:
-    """The length along which tensors are sliced. A scalar is one row."""
-    return shape[0] if len(shape) else 1
 
 
 def checksum(tensor: Tensor) -> int:

@@ -9,12 +9,7 @@ from torch.optim import Optimizer
 
 from samestep.checkpoint.format import Reader
 from samestep.checkpoint.run import Run
-
-
-def is_dtensor(value: Any) -> bool:
-    """Whether `value` is distributed. There can be none until torch's slow-to-import module for them is loaded."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+from samestep.tensors import is_dtensor
 
 
 def local_rows(tensor: Any) -> range | None:

@@ -10,12 +10,7 @@ from torch import Tensor, nn
 
 from samestep.checkpoint import store
 from samestep.checkpoint.format import Reader
-from samestep.checkpoint.layout import (
-    identity,
-    is_dtensor,
-    plain_key,
-    read_shard,
-)
+from samestep.checkpoint.layout import identity, plain_key, read_shard
 from samestep.checkpoint.overrides import (
     Values,
     by_owner,
@@ -27,6 +22,7 @@ from samestep.checkpoint.overrides import (
 from samestep.checkpoint.restore_optimizer import OptimizerLoad
 from samestep.checkpoint.run import Run, checked_extra, listing, mismatch, on_main, state_of, together, warn
 from samestep.checkpoint.tree import decode, encode, tensor_name
+from samestep.tensors import is_dtensor
 from samestep.workers import Workers
 
 # A checkpoint is meant to move between these.

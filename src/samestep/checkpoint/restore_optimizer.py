@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from samestep.checkpoint.capture import optimizer_kind
-from samestep.checkpoint.format import Reader, row_count
-from samestep.checkpoint.layout import is_dtensor, parameter_names, read_shard
+from samestep.checkpoint.format import Reader
+from samestep.checkpoint.layout import parameter_names, read_shard
 from samestep.checkpoint.overrides import IMPLEMENTATION, STORAGE, override_groups
 from samestep.checkpoint.run import Run, mismatch
 from samestep.checkpoint.tree import decode, tensor_name
+from samestep.tensors import is_dtensor, row_count
 
 
 class OptimizerLoad:

@@ -15,10 +15,11 @@ from torch import Tensor
 
 from samestep.checkpoint import store
 from samestep.checkpoint.capture import Snapshot, capture
-from samestep.checkpoint.format import check_coverage, row_count, write_manifest, write_slices
+from samestep.checkpoint.format import check_coverage, write_manifest, write_slices
 from samestep.checkpoint.overrides import fixed_values
 from samestep.checkpoint.run import Run, checked_extra, on_main, portable, together
 from samestep.checkpoint.tree import dtype_name
+from samestep.tensors import row_count
 
 
 @dataclass

@@ -14,9 +14,10 @@ from torch.optim.optimizer import ParamsT
 from samestep.kernels.kernel import Numbers, proceeds
 from samestep.kernels.rules import Rule
 from samestep.optim import loading, options
-from samestep.optim.protocol import Capabilities, Group, ProtocolOptimizer, Scalar, checked_scale, clip_factor
+from samestep.optim.protocol import Capabilities, Group, ProtocolOptimizer, checked_scale, clip_factor
 from samestep.optim.runner import Runner
 from samestep.optim.state import State, StateDtype, Storage
+from samestep.scalars import Scalar
 
 _grad = attrgetter("grad")
 

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from samestep.optim import division, shards
 from samestep.optim.base import BaseOptimizer
-from samestep.optim.protocol import Group, Scalar
+from samestep.optim.protocol import Group
 from samestep.optim.state import State
+from samestep.scalars import Scalar
+from samestep.tensors import row_count
 
 ELEMENT_COST = 200
 """About how many multiply-adds a matrix product does in the time that a step's passes over one element take."""
@@ -40,7 +42,7 @@ class MatrixOptimizer(BaseOptimizer):
         # Frozen ones apart, or they would leave some workers all the work that is really there.
         for trainable in (True, False):
             jobs = {
-                param: (row_count(param), max(self._row_unit(group, param), 1), self._cost(group, param))
+                param: (row_count(param.shape), max(self._row_unit(group, param), 1), self._cost(group, param))
                 for group in self.param_groups
                 for param in group["params"]
                 if param.requires_grad == trainable
@@ -75,7 +77,7 @@ class MatrixOptimizer(BaseOptimizer):
     def _check_rows(self, group: Group, param: Tensor) -> None:
         if rows := self.rows.get(param):
             unit = max(self._row_unit(group, param), 1)
-            if rows.start % unit or (rows.stop % unit and rows.stop != row_count(param)):
+            if rows.start % unit or (rows.stop % unit and rows.stop != row_count(param.shape)):
                 raise ValueError(
                     f"this worker has {rows} of a parameter of shape {tuple(param.shape)}, which "
                     f"{type(self).__name__} can now cut only every {unit} rows: set the options that decide how "
@@ -88,10 +90,6 @@ class MatrixOptimizer(BaseOptimizer):
         if stored is not None and stored.dtype.itemsize >= 4:
             return shards.local(stored)
         return self._storage(group, param, self.state[param]).read(state)
-
-
-def row_count(param: Tensor) -> int:
-    return param.shape[0] if param.dim() else 1
 
 
 def wide_dtype(param: Tensor) -> torch.dtype:

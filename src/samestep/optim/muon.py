@@ -18,6 +18,7 @@ from samestep.optim.matrix import ELEMENT_COST, MatrixOptimizer, wide_dtype
 from samestep.optim.protocol import Group
 from samestep.optim.registry import register
 from samestep.optim.state import State, StateDtype, Storage
+from samestep.tensors import is_dtensor
 
 MOMENTUM = State("momentum_buffer")
 _NS_DTYPES = (torch.bfloat16, torch.float32, torch.float64)
@@ -152,7 +153,7 @@ class Muon(MatrixOptimizer):
 
         updates: dict[Tensor, Tensor] = {}
         by_mesh = defaultdict(list)
-        for param in filter(shards.is_dtensor, params):
+        for param in filter(is_dtensor, params):
             by_mesh[param.device_mesh].append(param)  # type: ignore[attr-defined]
         for sharded in by_mesh.values():
             parts, costs = list(map(direction, sharded)), [self._cost(group, param) for param in sharded]
@@ -192,7 +193,7 @@ class Muon(MatrixOptimizer):
                 f"Muon only supports 2D parameters whereas we found a parameter with size: {param.size()}. "
                 'Put it in a param group with "use_muon": False, which uses AdamW'
             )
-        if shards.is_dtensor(param) and not division.is_cut_by_rows(param):
+        if is_dtensor(param) and not division.is_cut_by_rows(param):
             raise ValueError(
                 f"Muon takes DTensors that are sharded by rows, as FSDP2's are, not {param.placements}. "  # type: ignore[attr-defined]
                 'Put this one in a param group with "use_muon": False'

@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samestep.optim import shards
+from samestep.scalars import Scalar
+from samestep.tensors import is_dtensor
 
 Group = dict[str, Any]
-Scalar = float | Tensor
 
 
 class Capabilities(NamedTuple):
@@ -92,7 +93,7 @@ class ProtocolOptimizer(torch.optim.Optimizer):
         """Replaces each gradient with its mean over the workers. One that only some have counts as 0 on the others."""
         if (workers := self._worker_count()) == 1:
             return
-        params = [param for param in self.params if not shards.is_dtensor(param)]
+        params = [param for param in self.params if not is_dtensor(param)]
         for param in self._on_any_worker(params, [param.grad is not None for param in params]):
             if param.grad is None:
                 param.grad = torch.zeros_like(param, dtype=param.grad_dtype or param.dtype)
@@ -108,7 +109,7 @@ class ProtocolOptimizer(torch.optim.Optimizer):
         if (workers := self._worker_count()) > 1:
             for group in self.param_groups:
                 for param in group["params"]:
-                    if not shards.is_dtensor(param):
+                    if not is_dtensor(param):
                         self._average_param(group, param, workers)
 
     def _average_param(self, group: Group, param: Tensor, workers: int) -> None:

@@ -15,6 +15,7 @@ from samestep.kernels.rules import Rule
 from samestep.kernels.survey import survey
 from samestep.optim import shards
 from samestep.optim.state import State, Storage, real
+from samestep.tensors import is_dtensor
 
 
 @cache
@@ -117,7 +118,7 @@ class Runner:
         tensors, self._tensors = self._tensors, []
         if not self._direct:
             # A DTensor has a version of its own, apart from its shard's.
-            torch.autograd.graph.increment_version(list(filter(shards.is_dtensor, params)))
+            torch.autograd.graph.increment_version(list(filter(is_dtensor, params)))
         return self._plan.run(tensors, numbers, taken)
 
 
@@ -146,4 +147,4 @@ def _keys(values: Sequence[dict[str, Any]]) -> tuple[list[int], list[str]]:
 def _is_direct(value: object) -> bool:
     if not isinstance(value, Tensor):
         return False
-    return value.layout == torch.strided and not value.is_complex() and not shards.is_dtensor(value)
+    return value.layout == torch.strided and not value.is_complex() and not is_dtensor(value)

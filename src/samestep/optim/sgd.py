@@ -12,11 +12,13 @@ from torch.optim.optimizer import ParamsT
 
 from samestep.kernels import rules
 from samestep.kernels.kernel import Numbers, proceeds
-from samestep.optim import loading, options, shards
+from samestep.optim import loading, options
 from samestep.optim.base import BaseOptimizer
-from samestep.optim.protocol import Group, Scalar
+from samestep.optim.protocol import Group
 from samestep.optim.registry import register
 from samestep.optim.state import State, StateDtype, Storage
+from samestep.scalars import Scalar
+from samestep.tensors import is_dtensor, trainable
 
 _VELOCITY = State("momentum_buffer")
 
@@ -178,14 +180,12 @@ class SGD(BaseOptimizer):
     def _hook(self, index: int) -> None:
         if self.absorbs_gradients:
             for param in dict.fromkeys(self.param_groups[index]["params"]):
-                # torch hooks only what requires a gradient, but a frozen parameter may be thawed later.
-                frozen = not param.requires_grad
-                param.requires_grad_().register_post_accumulate_grad_hook(partial(_absorb, weakref.ref(self), index))
-                param.requires_grad_(not frozen)
+                with trainable(param):
+                    param.register_post_accumulate_grad_hook(partial(_absorb, weakref.ref(self), index))
 
     @torch.no_grad()
     def _absorb(self, group: Group, param: Tensor) -> None:
-        if param in self.rows or shards.is_dtensor(param):
+        if param in self.rows or is_dtensor(param):
             self._refuse_if_absorbing("sharding")
         self._rescale_velocity(group)
         count = self._absorbed.get(param, 0)

@@ -12,11 +12,12 @@ from samestep.kernels.kernel import Numbers, proceeds
 from samestep.kernels.ops import Ops
 from samestep.optim import blocks, division, loading, options, shards
 from samestep.optim.adam import MOMENTS
-from samestep.optim.matrix import ELEMENT_COST, MatrixOptimizer, row_count, wide_dtype
+from samestep.optim.matrix import ELEMENT_COST, MatrixOptimizer, wide_dtype
 from samestep.optim.protocol import Group
 from samestep.optim.registry import register
 from samestep.optim.shampoo_step import Piece, drop_non_finite, precondition
 from samestep.optim.state import State, StateDtype, Storage
+from samestep.tensors import is_dtensor, row_count
 
 MOMENTUM = State("momentum_buffer")
 GRAFTS = ("adam", "rmsprop", "adagrad", "sgd", None)
@@ -225,12 +226,12 @@ class Shampoo(MatrixOptimizer):
         return cost
 
     def _row_unit(self, group: Group, param: Tensor) -> int:
-        return min(group["max_preconditioner_dim"], row_count(param))
+        return min(group["max_preconditioner_dim"], row_count(param.shape))
 
     def _check_param(self, group: Group, param: Tensor) -> None:
         if param.is_complex():
             raise ValueError("Shampoo does not support complex parameters: give them to AdamW")
-        if shards.is_dtensor(param):
+        if is_dtensor(param):
             raise ValueError(
                 'Shampoo does not support strategy="fsdp" or other DTensors, whose shards cut through its blocks: '
                 'use strategy="zero", which shards all of its state, or Muon'

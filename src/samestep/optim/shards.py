@@ -1,6 +1,5 @@
 """The part of a parameter that this worker holds: all of it, some rows (ZeRO), or a DTensor's local shard."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +11,7 @@ from torch import Tensor
 
 from samestep.kernels.gpu_tables import Table
 from samestep.kernels.norm import sum_of_squares
-
-
-def is_dtensor(tensor: object) -> bool:
-    # That module is slow to import, and there can be no DTensor before it is.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+from samestep.tensors import is_dtensor
 
 
 def local(tensor: Any) -> Tensor:

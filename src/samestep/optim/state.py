@@ -13,6 +13,7 @@ from samestep.kernels.formats import BLOCK, Block, Format, HalfRoot, HalfState, 
 from samestep.kernels.kernel import Kernel
 from samestep.kernels.plan import Job, Plan, memory_order
 from samestep.optim import shards
+from samestep.tensors import is_dtensor
 
 StateDtype = torch.dtype | Mapping[str, torch.dtype]
 
@@ -207,7 +208,7 @@ class Storage:
     def _fits(self, name: str, part: Part, contiguous: bool) -> bool:
         """Whether a tensor is where a kernel can work on it in place."""
         tensor = self.values[name + part.suffix]
-        if tensor.device != self.param.device or shards.is_dtensor(tensor) != shards.is_dtensor(self.param):
+        if tensor.device != self.param.device or is_dtensor(tensor) != is_dtensor(self.param):
             return False
         tensor = shards.local(tensor)
         return (tensor if contiguous else tensor.permute(memory_order(self.weight))).is_contiguous()

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from samestep.kernels.kernel import proceeds
-from samestep.optim.protocol import Capabilities, Group, ProtocolOptimizer, Scalar, checked_scale
+from samestep.optim.protocol import Capabilities, Group, ProtocolOptimizer, checked_scale
+from samestep.scalars import Scalar
 
 _ELEMENTWISE = ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 

@@ -92,8 +92,9 @@ class BucketSums(Sums):
 
     def flags(self) -> tuple[int, int]:
         super().flags()
-        self._start_ready([parameter.grad for parameter in self.parameters], everything=True)
-        present = mask_of(index for index, _ in self._present()) | mask_of(self._late)
+        gradients = [parameter.grad for parameter in self.parameters]
+        self._start_ready(gradients, everything=True)
+        present = mask_of(index for index, each in enumerate(gradients) if each is not None) | mask_of(self._late)
         calls = (1 << min(self._calls, _MOST_CALLS)) - 1  # In unary, so that "or" takes the largest.
         size = len(self.parameters)
         flags = present | mask_of(self._late) << size | mask_of(self._sparse) << 2 * size | calls << 3 * size

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from samestep.nested import tensors_in
-from samestep.parallel.sums import Sums, can_train, indices_of, mask_of, trainable, weigh
+from samestep.parallel.sums import Sums, can_train, indices_of, mask_of, weigh
 from samestep.scalars import Scalar, is_one
+from samestep.tensors import trainable
 from samestep.workers import Workers
 
 _UPDATE = "the update"

@@ -9,13 +9,10 @@ from samestep.nested import map_leaves
 from samestep.optim.division import owners
 from samestep.parallel.flat import broadcast
 from samestep.parallel.strategy import follows_rows, parameters_of, saved_parameters
+from samestep.tensors import row_count
 from samestep.workers.group import Workers, worker_range
 
 _WORTH_CUTTING = 4096  # elements for each worker
-
-
-def _row_count(parameter: torch.Tensor) -> int:
-    return len(parameter) if parameter.ndim else 1
 
 
 def _joined(values: list[Any], rows: int) -> Any:
@@ -98,7 +95,7 @@ class Ownership:
             whole = [parameter for parameter in new if parameter not in cut and parameter.requires_grad == trainable]
             costs = [parameter.numel() for parameter in whole]
             for parameter, owner in zip(whole, owners(costs, world_size), strict=True):
-                self._owners[parameter] = {owner: range(_row_count(parameter))}
+                self._owners[parameter] = {owner: range(row_count(parameter.shape))}
 
     def _cuts(self, parameter: torch.Tensor) -> bool:
         world_size = self._workers.world_size
@@ -117,7 +114,7 @@ class Ownership:
     def _own_part(self, parameter: torch.Tensor | None, values: dict[str, Any] | None) -> dict[str, Any] | None:
         if parameter not in self._rows or values is None:
             return values
-        rows, whole = self._rows[parameter], _row_count(parameter)
+        rows, whole = self._rows[parameter], row_count(parameter.shape)
         if not rows:
             return None
         cut = slice(rows.start, rows.stop)

@@ -1,8 +1,7 @@
 """Adds up one worker's gradients over its micro-batches. Subclasses add them up over workers too."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 
 from samestep.parallel.flat import BUCKET_BYTES
 from samestep.scalars import Scalar, is_one
+from samestep.tensors import trainable
 
 
 def mask_of(indices: Iterable[int]) -> int:
@@ -23,17 +23,6 @@ def indices_of(mask: int) -> list[int]:
 
 def can_train(parameter: torch.Tensor) -> bool:
     return parameter.is_floating_point() or parameter.is_complex()
-
-
-@contextmanager
-def trainable(parameter: torch.Tensor) -> Iterator[None]:
-    """torch takes hooks only on a parameter that is not frozen, but keeps them if it is frozen again."""
-    before = parameter.requires_grad
-    parameter.requires_grad_()
-    try:
-        yield
-    finally:
-        parameter.requires_grad_(before)
 
 
 def weigh(gradient: torch.Tensor, factor: Scalar) -> torch.Tensor:
@@ -165,10 +154,6 @@ class Sums:
         if total is None:
             return gradient if self.accum_dtype is None or gradient.is_complex() else gradient.to(self.accum_dtype)
         return gradient + total if total.is_sparse and not gradient.is_sparse else total.add_(gradient)
-
-    def _present(self) -> Iterator[tuple[int, torch.Tensor]]:
-        gradients = (parameter.grad for parameter in self.parameters)
-        return ((index, gradient) for index, gradient in enumerate(gradients) if gradient is not None)
 
 
 def _on_gradient(owner: "weakref.ref[Sums]", index: int, parameter: torch.Tensor) -> None:
