@@ -16,16 +16,18 @@ import samestep.train
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "samestep"
 
-SHARED = {"nested", "scalars", "tensors"}
+SHARED = {"torch_private", "reporting", "nested", "scalars", "tensors"}
 PARTS = SHARED | {"kernels", "optim", "workers", "data", "precision", "parallel", "checkpoint"}
 MAY_IMPORT = {
-    "nested": set(),
+    "torch_private": set(),
+    "reporting": set(),
+    "nested": {"torch_private"},
     "scalars": set(),
-    "tensors": set(),
-    "kernels": set(),
+    "tensors": {"torch_private"},
+    "kernels": {"torch_private", "reporting"},
     "optim": SHARED | {"kernels"},
     "workers": SHARED,
-    "precision": SHARED,
+    "precision": SHARED | {"optim"},
     "data": SHARED | {"workers"},
     "checkpoint": SHARED | {"workers"},
     "parallel": SHARED | {"workers", "precision", "optim"},

@@ -6,4 +6,5 @@ from samestep.training.result import StepResult
 from samestep.training.step import Step
 from samestep.workers.launch import launch
 
+__version__ = "0.2.0"
 __all__ = ["Engine", "Step", "StepResult", "launch", "optim"]

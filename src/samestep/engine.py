@@ -104,6 +104,7 @@ class Engine:
                 "device": self.device.type,
             },
             replicated=replicated,
+            adopt=self._updater.adopt,
         )
 
     def __repr__(self) -> str:
@@ -284,7 +285,7 @@ class Engine:
 
     def barrier(self) -> None:
         """Waits for all workers."""
-        self._workers.barrier()
+        self._workers.barrier("engine.barrier")
 
     def print(self, *values: Any, **options: Any) -> None:
         """`print` on the main worker only, clear of the progress bar."""

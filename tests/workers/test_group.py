@@ -1,44 +1,39 @@
-import tempfile
-
 import pytest
 import torch.distributed as dist
 
 from samestep.workers import Workers
-from samestep.workers.channel import Channel
+from samestep.workers.messages import FRAME_BYTES
 
 
-def exchange(timeout, temporary_directory=None):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tempfile, "tempdir", temporary_directory)
-        workers = Workers.join("cpu", timeout=timeout)
-    sizes = (1, Channel.LONGEST, Channel.LONGEST + 1)
-    rows = [workers.all_gather_bytes(bytes([workers.rank]) * size) for size in sizes]
-    assert rows == [[bytes([rank]) * size for rank in range(3)] for size in sizes]
-    assert workers.all_gather_object("x" * workers.rank) == ["", "x", "xx"]
-    return workers._channel is not None
+def exchange():
+    workers = Workers.join("cpu", timeout=60)
+    for size in (0, *range(FRAME_BYTES - 36, FRAME_BYTES - 26), 50_000):
+        expected = [bytes([rank]) * (size if rank == 1 else rank) for rank in range(3)]
+        assert workers.exchange("test", expected[workers.rank]) == expected
+    return workers.broadcast("test", f"from {workers.rank}", source=2)
 
 
-def test_messages_arrive_by_the_local_channel_and_by_gloo_where_there_can_be_none(pool, tmp_path):
-    assert pool(3, exchange, 61) == [True] * 3
-    assert pool(3, exchange, 62, str(tmp_path / "missing")) == [False] * 3
+def test_short_and_long_messages_arrive_whole(pool):
+    assert pool(3, exchange) == ["from 2"] * 3
 
 
-def go_astray(timeout):
-    workers = Workers.join("cpu", timeout=timeout)
-    with pytest.raises(RuntimeError, match="lost the others") as raised:
-        workers.all_gather_numbers([1.0] * (2 if workers.rank == 2 else 1))
+def go_astray():
+    workers = Workers.join("cpu", timeout=60)
+    with pytest.raises(RuntimeError) as raised:
+        workers.exchange("one call", bytes(5000)) if workers.rank == 2 else workers.barrier("another")
     return str(raised.value)
 
 
-def test_workers_at_different_calls_all_get_an_error(pool):
-    assert "worker 2 is at another engine call" in pool(3, go_astray, 63)[0]
+def test_workers_at_different_calls_all_get_an_error_that_names_both(pool):
+    for message in pool(3, go_astray):
+        assert "workers 0, 1 at another; worker 2 at one call" in message
 
 
 def wait_in_vain():
     workers = Workers.join("cpu", timeout=3)
     if workers.is_main:
-        with pytest.raises(RuntimeError, match="timed out"):
-            workers.barrier()
+        with pytest.raises(RuntimeError, match="Timed out"):
+            workers.barrier("test")
     dist.barrier()
 
 

@@ -13,9 +13,10 @@ from samestep.checkpoint.capture import capture
 from samestep.checkpoint.format import DamagedCheckpointError, Reader
 from samestep.checkpoint.overrides import Values, by_owner, initial_values, record
 from samestep.checkpoint.restore import open_checked, restore
-from samestep.checkpoint.run import Run, checked_extra, on_main, together, warn
+from samestep.checkpoint.run import Run, checked_extra, on_main, together
 from samestep.checkpoint.signals import StopRequest
 from samestep.checkpoint.writer import Destination, Staging, Write, new_token
+from samestep.reporting import warn
 from samestep.workers.devices import under_ray
 
 # How long an error waits for the write in flight before it is shown. The write goes on until the process exits.
@@ -43,7 +44,7 @@ class Checkpointer:
         self._run, self._workers = run, run.workers
         self._every, self._keep, self._extra = every, keep, checked_extra(extra)
         # State that cannot be saved should fail now, not hours later at the first save.
-        together(self._workers, lambda: capture(run, self._extra))
+        together(self._workers, "engine.checkpoint", lambda: capture(run, self._extra))
         self._starting_values = initial_values(run, self._extra)
         self._overrides: Values = {}
         self._group = self._workers.new_host_group() if self._workers.world_size > 1 else None
@@ -51,7 +52,7 @@ class Checkpointer:
         self._pending: list[futures.Future[None]] = []
         self._staging, self._reserved = Staging(), False
         self._stop = StopRequest(announce=self._workers.is_main)
-        self._token = self._workers.broadcast_object(new_token())
+        self._token = self._workers.broadcast("engine.checkpoint", new_token())
         self._saved: int | None = None
         self._lock: IO[str] | None = None
         self._left: list[int] | None = None
@@ -65,14 +66,18 @@ class Checkpointer:
         """Claim the directory and load its newest whole checkpoint. False if it has none."""
         resolved = by_owner(overrides, self._run, self._extra)
         try:
-            on_main(self._workers, self._claim)
+            on_main(self._workers, "engine.checkpoint", self._claim)
             self._check_shared_disk()
-            reported = on_main(self._workers, lambda: ray_storage.fetch(self.directory)) if under_ray() else None
+            reported = (
+                on_main(self._workers, "engine.checkpoint", lambda: ray_storage.fetch(self.directory))
+                if under_ray()
+                else None
+            )
             reader, damaged = self._newest_whole()
             if reader is None:
                 return False
             restore(self._run, reader, self._extra, resolved, self._starting_values)
-            on_main(self._workers, lambda: self._set_aside(damaged, reader.directory))
+            on_main(self._workers, "engine.checkpoint", lambda: self._set_aside(damaged, reader.directory))
         except BaseException:
             self._release()
             raise
@@ -85,7 +90,7 @@ class Checkpointer:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Held around the training loop: turns SIGTERM and Ctrl-C into `signal`, and lets the last write finish."""
-        on_main(self._workers, self._claim)
+        on_main(self._workers, "engine.steps", self._claim)
         try:
             with self._stop.listening():
                 try:
@@ -128,7 +133,7 @@ class Checkpointer:
         destination = Destination(self.directory / store.step_name(steps_done), self.directory, self._token)
         header = {"step": steps_done, "starting_values": self._starting_values, "overrides": self._overrides}
         if destination.path.exists():  # Its files must keep their names until the new ones are whole.
-            destination.token = new_token() if self._group is None else self._workers.broadcast_object(new_token())
+            destination.token = self._workers.broadcast("saving a checkpoint", new_token())
         write = Write(self._run, capture(self._run, self._extra), self._staging, header)
         written = self._thread.submit(self._finish, write, destination, steps_done)
         self._pending.append(written)
@@ -185,9 +190,9 @@ class Checkpointer:
                     f"{self.directory}: give all workers one directory on a shared disk"
                 )
 
-        on_main(self._workers, probe.mkdir)
+        on_main(self._workers, "engine.checkpoint", probe.mkdir)
         try:
-            together(self._workers, look)
+            together(self._workers, "engine.checkpoint", look)
         finally:
             if self._workers.is_main:
                 probe.rmdir()
@@ -195,9 +200,11 @@ class Checkpointer:
     def _newest_whole(self) -> tuple[Reader | None, dict[Path, str]]:
         """The newest checkpoint that passes its checks, and what is wrong with each newer one."""
         damaged: dict[Path, str] = {}
-        for name in on_main(self._workers, lambda: [path.name for path in store.checkpoints(self.directory).values()])[
-            ::-1
-        ]:
+        for name in on_main(
+            self._workers,
+            "engine.checkpoint",
+            lambda: [path.name for path in store.checkpoints(self.directory).values()],
+        )[::-1]:
             try:
                 return open_checked(self._workers, self.directory / name), damaged
             except DamagedCheckpointError as error:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from samestep.checkpoint.run import Run, listing, state_of
+from samestep.checkpoint.run import Run, state_of
+from samestep.reporting import listing
 
 # These choose an implementation for the machine at hand, so the script's always hold.
 IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable", "backend")

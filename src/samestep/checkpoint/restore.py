@@ -20,8 +20,9 @@ from samestep.checkpoint.overrides import (
     override_state,
 )
 from samestep.checkpoint.restore_optimizer import OptimizerLoad
-from samestep.checkpoint.run import Run, checked_extra, listing, mismatch, on_main, state_of, together, warn
+from samestep.checkpoint.run import Run, checked_extra, mismatch, on_main, state_of, together
 from samestep.checkpoint.tree import decode, encode, tensor_name
+from samestep.reporting import listing, warn
 from samestep.tensors import is_dtensor
 from samestep.workers import Workers
 
@@ -38,7 +39,7 @@ def open_checked(workers: Workers, path: Path, *, models_only: bool = False) -> 
         reader.verify(names[workers.rank :: workers.world_size])
         return reader
 
-    return together(workers, check)
+    return together(workers, "loading a checkpoint", check)
 
 
 class Restore:
@@ -187,7 +188,9 @@ def restore(
     run: Run, reader: Reader, extra: dict[str, Any], overrides: Values, starting_values: dict[str, Values] | None
 ) -> None:
     """Load an open checkpoint on every worker, or on none. Without `starting_values`, load only the models."""
-    plan = together(run.workers, lambda: Restore(run, reader, extra, overrides, starting_values is None))
+    plan = together(
+        run.workers, "loading a checkpoint", lambda: Restore(run, reader, extra, overrides, starting_values is None)
+    )
     if starting_values is not None and (
         changed := changes(reader.manifest["starting_values"], starting_values, overrides)
     ):
@@ -198,7 +201,7 @@ def restore(
             warn(message)
         plan.apply()
 
-    together(run.workers, apply)
+    together(run.workers, "loading a checkpoint", apply)
 
 
 def load(
@@ -213,5 +216,7 @@ def load(
         raise ValueError("models_only=True loads nothing but weights and buffers: leave out extra and overrides")
     objects = checked_extra(extra)
     resolved = by_owner(overrides, run, objects)
-    reader = open_checked(run.workers, on_main(run.workers, lambda: store.locate(path)), models_only=models_only)
+    reader = open_checked(
+        run.workers, on_main(run.workers, "engine.load", lambda: store.locate(path)), models_only=models_only
+    )
     restore(run, reader, objects, resolved, None if models_only else fixed_values(run, objects))

@@ -1,14 +1,13 @@
 """What a checkpoint is taken of."""
 
-import sys
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from samestep.reporting import listing
 from samestep.workers import Workers
 
 T = TypeVar("T")
@@ -45,6 +44,8 @@ class Run:
     """Plain facts about the run, such as its precision."""
     replicated: bool = True
     """False if each worker trains weights of its own."""
+    adopt: Callable[[Optimizer], None] = lambda optimizer: None
+    """Tells the engine that an optimizer has gained parameters, so that `rows` covers them."""
 
 
 def checked_extra(extra: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -67,13 +68,6 @@ def state_of(item: Any) -> Any:
     return item.state_dict() if hasattr(item, "load_state_dict") else dict(item)
 
 
-def listing(names: Iterable[Any], limit: int = 5) -> str:
-    """A few names for an error message."""
-    names = list(names)
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return (", ".join(map(str, names[:limit])) or "none") + more
-
-
 def mismatch(what: str, here: Any, stored: Any) -> str:
     """The names that only the script has, or only the checkpoint. Empty if there are none."""
     problems = []
@@ -84,14 +78,6 @@ def mismatch(what: str, here: Any, stored: Any) -> str:
     return f"{what}: {', and '.join(problems)}" if problems else ""
 
 
-def warn(message: str) -> None:
-    """Warn at the script's own line, however deep in the library this is."""
-    level, frame = 1, sys._getframe()
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("samestep."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)
-
-
 def portable(error: Exception) -> Exception:
     """An error with the same message that is sure to survive the trip to another worker."""
     if type(error).__module__.partition(".")[0] in ("builtins", "samestep"):
@@ -99,20 +85,20 @@ def portable(error: Exception) -> Exception:
     return RuntimeError(f"{type(error).__name__}: {error}")
 
 
-def together(workers: Workers, action: Callable[[], T]) -> T:
+def together(workers: Workers, call: str, action: Callable[[], T]) -> T:
     """Run `action` on every worker. If it raises on any, raise on all, so that none is left waiting."""
     try:
         result = action()
     except Exception as error:
-        workers.all_gather_object(portable(error))
+        workers.exchange(call, portable(error))
         raise
-    for rank, failure in enumerate(workers.all_gather_object(None)):
+    for rank, failure in enumerate(workers.exchange(call, None)):
         if failure is not None:
             failure.add_note(f"(raised on worker {rank})")
             raise failure
     return result
 
 
-def on_main(workers: Workers, action: Callable[[], T]) -> T:
+def on_main(workers: Workers, call: str, action: Callable[[], T]) -> T:
     """Run `action` on the main worker, and give every worker its result or its error."""
-    return cast(T, workers.broadcast_object(together(workers, lambda: action() if workers.is_main else None)))
+    return cast(T, workers.broadcast(call, together(workers, call, lambda: action() if workers.is_main else None)))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from samestep.checkpoint.format import DATA_FILE, FORMAT, MANIFEST, sync
-from samestep.checkpoint.run import warn
+from samestep.reporting import warn
 
 LOCK_FILE = ".samestep-lock"
 PARTIAL_PREFIX = ".samestep-partial-"

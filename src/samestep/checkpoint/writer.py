@@ -184,5 +184,7 @@ def save(run: Run, path: store.StrPath, extra: Mapping[str, Any] | None = None) 
         store.remove_partials(parent, re.escape(target.name))
         return Destination(target, parent, new_token())
 
-    write = together(run.workers, stage)
-    write.finish(on_main(run.workers, choose), run.workers.host_group if run.workers.world_size > 1 else None)
+    write = together(run.workers, "engine.save", stage)
+    write.finish(
+        on_main(run.workers, "engine.save", choose), run.workers.host_group if run.workers.world_size > 1 else None
+    )

@@ -9,8 +9,8 @@ import torch
 
 from samestep.checkpoint import store
 from samestep.checkpoint.format import DATA_FILE, MANIFEST, Reader, write_tensors
-from samestep.checkpoint.run import listing
 from samestep.checkpoint.tree import tensor_name
+from samestep.reporting import listing
 
 DTYPES = {
     **dict.fromkeys(["float32", "fp32"], torch.float32),

@@ -202,7 +202,7 @@ class _EnoughSteps(BaseException):
 
 def _launch_here(fn: Callable[..., Any], *args: Any, **options: Any) -> list[Any]:
     """Stands in for `samestep.launch`: the workers exist already, and each is running the script."""
-    return Workers.join().all_gather_object(fn(*args))
+    return Workers.join().exchange("the end of samestep.launch", fn(*args))
 
 
 def run_script(trial: Trial) -> None:

@@ -83,9 +83,9 @@ class Loader:
         self._prefetch = prefetch and device is not None and has_streams(device)
         self._fills = {"steps": fills_steps, "plain": True}
         seeds = [generator.initial_seed() for generator in generators_of(user)]
-        self._generator_seeds = workers.broadcast_object(seeds)
+        self._generator_seeds = workers.broadcast("engine.prepare_data_loader", seeds)
         self._sources = {loop: self._source(replace(cutter, fills=fills)) for loop, fills in self._fills.items()}
-        lengths = workers.all_gather_object(_length(user))
+        lengths = workers.exchange("engine.prepare_data_loader", _length(user))
         self._subset = _subset_fingerprint(user.dataset)
         self._longest = None if None in lengths else max(lengths)  # type: ignore[type-var]
 

@@ -75,7 +75,7 @@ class Generators:
         """Seeds all workers alike, with `seed` or with one that the main worker draws."""
         if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**63):
             raise ValueError(f"seed={seed!r} must be a whole number from 0 to 2**63 - 1, or None to draw one")
-        seeds = workers.all_gather_object(secrets.randbits(32) if seed is None else int(seed))
+        seeds = workers.exchange("Engine()", secrets.randbits(32) if seed is None else int(seed))
         if seed is not None and len(set(seeds)) > 1:
             raise ValueError(
                 f"the workers gave different seeds, {seeds[0]} and {next(s for s in seeds if s != seeds[0])}: give "

@@ -17,13 +17,13 @@ def aligned(
     while not place.ended or first:
         # A worker that has run out no longer has a batch to recognise its sampler's order by.
         share, after = next(own, (Share([], [], [0], 0, 0, []), place._replace(ended=True, fingerprint=None)))
-        rows = workers.all_gather_numbers([len(share.sizes), share.samples, after.ended])
+        rows = workers.exchange("a loader's next batch", [len(share.sizes), share.samples, after.ended])
         counts, samples, ended = ([int(number) for number in column] for column in zip(*rows, strict=True))
         if not any(counts):
             return
         spare = share.micro_batches[:1] or spare
         if fills and first and not all(counts):
-            lent = workers.broadcast_object(spare, source=counts.index(max(counts)))
+            lent = workers.broadcast("a loader's next batch", spare, source=counts.index(max(counts)))
             spare = spare or lent
         first = False
         place = after._replace(batches=place.batches + 1, ended=all(ended))

@@ -11,7 +11,7 @@ from samestep.parallel.sums import Sums, indices_of, mask_of
 from samestep.parallel.tree import Tree, finish, subtree_sizes
 from samestep.scalars import Scalar
 from samestep.workers import Workers
-from samestep.workers.group import wait
+from samestep.workers.messages import wait
 
 Gradients = dict[int, torch.Tensor]
 

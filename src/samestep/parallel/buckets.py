@@ -15,10 +15,9 @@ from samestep.parallel.flat import Flat, fill, in_buckets
 from samestep.parallel.sums import Sums, indices_of, mask_of
 from samestep.scalars import Scalar
 from samestep.workers import Workers
-from samestep.workers.group import wait
+from samestep.workers.messages import wait
 
 _MOST_CALLS = 64  # of backward on a last micro-batch that a forecast can count
-_MESSAGE_BYTES = 2**17  # over all workers; up to this, a plain message is quicker than starting an all-reduce
 
 
 class Forecast(NamedTuple):
@@ -40,16 +39,8 @@ class Bucket(Flat):
     def start(self, gradients: Sequence[torch.Tensor | None], workers: Workers) -> None:
         for index, view in zip(self.indices, self.views, strict=True):
             fill(view, gradients[index])
-        if not self.buffer.is_cpu or self.buffer.nbytes * workers.world_size > _MESSAGE_BYTES:
-            # .data, so that this counts as no edit of .grad.
-            self._work = dist.all_reduce(self.buffer.data, group=workers.gradient_group, async_op=True)
-
-    def finish(self, workers: Workers) -> None:
-        if self._work is None:
-            rows = b"".join(workers.all_gather_bytes(self.buffer.view(torch.uint8).numpy().tobytes()))
-            everyone = torch.frombuffer(bytearray(rows), dtype=self.buffer.dtype).view(workers.world_size, -1)
-            torch.sum(everyone, dim=0, out=self.buffer)
-        self.wait()
+        # .data, so that this counts as no edit of .grad.
+        self._work = dist.all_reduce(self.buffer.data, group=workers.gradient_group, async_op=True)
 
     def wait(self) -> None:
         work, self._work = self._work, None
@@ -109,7 +100,7 @@ class BucketSums(Sums):
             for bucket in rest.buckets:
                 bucket.start(own, self._workers)
         for bucket in layout.buckets + rest.buckets:
-            bucket.finish(self._workers)
+            bucket.wait()
         for index in indices_of(present):
             total, *more = (each.slots[index][1] for each in (layout, rest) if index in each.slots)
             if more:

@@ -14,7 +14,7 @@ from samestep.parallel.batch_norm import Statistics
 from samestep.parallel.flat import broadcast
 from samestep.parallel.tree import Tree, finish, subtree_sizes
 from samestep.workers import Workers
-from samestep.workers.group import wait
+from samestep.workers.messages import wait
 
 
 class Buffers:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from samestep.nested import dense_parts
-from samestep.workers.group import wait
+from samestep.workers.messages import wait
 
 T = TypeVar("T")
 

@@ -99,7 +99,7 @@ class ShardedSums(Sums):
         return None if is_one(self._weight) else weigh(gradient.clone(), self._weight)
 
     def _agree(self, event: int) -> None:
-        events = [int(number) for (number,) in self._workers.all_gather_numbers([event])]
+        events = self._workers.exchange("a sharded module", event)
         for rank, other in enumerate(events):
             if other != events[0]:
                 raise RuntimeError(

@@ -76,7 +76,9 @@ class Ownership:
     def gather(self, optimizer: Optimizer) -> dict[str, Any]:
         """The optimizer's whole `state_dict`, with its state on the CPU."""
         own = optimizer.state_dict()
-        parts = self._workers.all_gather_object(map_leaves(torch.Tensor.cpu, own["state"], torch.is_tensor))
+        parts = self._workers.exchange(
+            "engine.full_state_dict", map_leaves(torch.Tensor.cpu, own["state"], torch.is_tensor)
+        )
         state = {}
         for key, parameter in saved_parameters(optimizer, own).items():
             holders = self._owners[parameter]

@@ -79,7 +79,7 @@ class Ledger:
         if self._workers.world_size > 1:
             numbers = struct.Struct(f"{len(known)}d")
             own = _HEAD.pack(called, fingerprint) + numbers.pack(*known) + flags.to_bytes(-(-bits // 8))
-            messages = self._workers.all_gather_bytes(own)
+            messages = self._workers.exchange("engine.step", own)
             heads = [_HEAD.unpack_from(message) for message in messages]
             check_same_data([each for _, each in heads])
             called = any(each for each, _ in heads)

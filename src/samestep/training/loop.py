@@ -136,7 +136,7 @@ class Loop:
             own = [step._stopping, self.checkpointer.signal if self.checkpointer else 0, self._updater.pending]
             # A worker that has evaluated alone is an epoch ahead of the others in that loader.
             own += [loader.plain_epochs for loader in self.loaders]
-            rows = self._workers.all_gather_numbers(own) if self._workers.world_size > 1 else [own]
+            rows = self._workers.exchange("the end of a step", own)
             stopping, signal, pending, *plain_epochs = (int(max(column)) for column in zip(*rows, strict=True))
             for loader, count in zip(self.loaders, plain_epochs, strict=True):
                 loader.plain_epochs = count

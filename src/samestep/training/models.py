@@ -22,7 +22,7 @@ def check_model(model: nn.Module, workers: Workers) -> None:
             raise ValueError(
                 f"{name} has no values yet: run a lazy model once, or load its weights, before preparing it"
             )
-    layouts = workers.all_gather_object({name: (tuple(t.shape), t.dtype) for name, t in tensors.items()})
+    layouts = workers.exchange("engine.prepare_model", {name: (tuple(t.shape), t.dtype) for name, t in tensors.items()})
     for rank, layout in enumerate(layouts):
         for name in chain(layouts[0], layout):
             if layout.get(name) != layouts[0].get(name):

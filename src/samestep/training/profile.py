@@ -40,7 +40,7 @@ class Stopwatch:
             finally:
                 self._seconds = None
         profiler.export_chrome_trace(str(directory / f"worker-{self._workers.rank}.json"))
-        rows = self._workers.all_gather_numbers([seconds[column] for column in _COLUMNS])
+        rows = self._workers.exchange("the end of engine.profile", [seconds[column] for column in _COLUMNS])
         if self._workers.is_main:
             table = _table(rows)
             (directory / "summary.txt").write_text(table)

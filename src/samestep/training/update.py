@@ -71,6 +71,9 @@ class Updater:
         self.optimizers[optimizer] = Prepared(optimizer, name, self.strategy)
         self._absorbing = [each for each in self.optimizers.values() if each.absorbs_gradients]
 
+    def adopt(self, optimizer: Optimizer) -> None:
+        self.optimizers[optimizer].refresh()
+
     @contextmanager
     def plain_batch(self, batch: MicroBatch, unit: float) -> Iterator[None]:
         """Held while the body of a plain loop has `batch`."""

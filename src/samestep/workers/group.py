@@ -1,10 +1,8 @@
 """This process's place among the workers, and the collectives that the rest of the library uses."""
 
 import os
-import pickle
 import warnings
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,8 +12,8 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from samestep.workers.channel import Channel
 from samestep.workers.devices import choose_devices
+from samestep.workers.messages import Message
 from samestep.workers.rendezvous import start_process_group
 
 T = TypeVar("T")
@@ -28,21 +26,6 @@ def worker_range(items: int, rank: int, world_size: int) -> range:
     return range(start, start + each + (rank < odd))
 
 
-def wait(work: Any) -> None:
-    """Waits for a collective. A failure here is nearly always the echo of another worker's, and says so."""
-    try:
-        work.wait()
-    except RuntimeError as error:
-        raise _lost(error) from None
-
-
-def _lost(error: Exception) -> RuntimeError:
-    return RuntimeError(
-        "this worker lost the others: one of them failed (its error is the cause), was killed, or did not make "
-        f"the same engine calls before the timeout. The connection said: {error}"
-    )
-
-
 @dataclass(eq=False)
 class Workers:
     """The workers of one run, seen from one of them. Alone, every collective returns at once."""
@@ -53,7 +36,6 @@ class Workers:
     devices: list[torch.device]
     timeout: timedelta | None = None
     world: dist.ProcessGroup | None = None
-    _channel: Channel | None = None
 
     _joined: ClassVar[Any] = None
 
@@ -111,60 +93,31 @@ class Workers:
         """A fresh gloo group of all workers. All must call this together."""
         return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=self.timeout))
 
-    def all_gather_bytes(self, own: bytes) -> list[bytes]:
-        """Every worker's bytes, by rank. All must give equally many."""
-        if self.world_size == 1:
-            return [own]
-        if self._channel is not None and len(own) <= Channel.LONGEST:
-            try:
-                return self._channel.all_gather(own)
-            except OSError as error:
-                self._channel.close()  # Passes the news on to workers that wait for this one.
-                raise _lost(error) from None
-        rows = torch.empty(self.world_size, len(own), dtype=torch.uint8, device="cpu")
-        sent = torch.frombuffer(bytearray(own), dtype=torch.uint8)
-        wait(dist.all_gather(list(rows.unbind()), sent, group=self.host_group, async_op=True))
-        return [row.tobytes() for row in rows.numpy()]
+    def exchange(self, call: str, value: T) -> list[T]:
+        """Every worker's value, by rank. `call` says, in words for the user, where in the program all should be."""
+        return [value] if self.world_size == 1 else Message(self.host_group, call, value).read()
 
-    def all_gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
-        """Every worker's numbers, by rank. All must give equally many."""
-        return [array("d", row).tolist() for row in self.all_gather_bytes(array("d", numbers).tobytes())]
-
-    def all_gather_object(self, value: T) -> list[T]:
-        """Every worker's value, by rank."""
-        if self.world_size == 1:
-            return [value]
-        own = pickle.dumps(value)
-        longest = int(max(size for (size,) in self.all_gather_numbers([len(own)])))
-        return [pickle.loads(row) for row in self.all_gather_bytes(own.ljust(longest))]  # pickle ignores the padding
-
-    def broadcast_object(self, value: T, source: int = 0) -> T:
+    def broadcast(self, call: str, value: T, source: int = 0) -> T:
         """One worker's value, by default the main one's."""
-        if self.world_size == 1:
-            return value
-        box = [value]
-        dist.broadcast_object_list(box, src=source, group=self.host_group)
-        return box[0]
+        return cast(T, self.exchange(call, value if self.rank == source else None)[source])
 
-    def barrier(self) -> None:
-        self.all_gather_numbers([0])
+    def barrier(self, call: str) -> None:
+        self.exchange(call, None)
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
         """The other workers run the block once the main one has finished it."""
         if not self.is_main:
-            self.barrier()
+            self.barrier("engine.main_first")
         yield
         if self.is_main:
-            self.barrier()
+            self.barrier("engine.main_first")
 
     def _connect(self) -> None:
         _ = self.host_group, self.gradient_group  # Made now, while all workers are here.
         if self.device.type != "cpu":
             # NCCL connects at a group's first collective, and blocks until all are there: not inside a backward pass.
             dist.all_reduce(torch.zeros(1, device=self.device), group=self.gradient_group)
-        patience = (self.timeout or dist.default_pg_timeout).total_seconds()
-        self._channel = Channel.open(self.rank, self.world_size, self.all_gather_object, patience)
 
 
 def _default_backend(device: torch.device) -> str:

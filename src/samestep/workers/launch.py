@@ -126,7 +126,8 @@ def _work(job: bytes, backend: str | None, scratch: Path) -> None:
         fn, args = pickle.loads(job)
         workers = Workers.join(backend=backend)
         (scratch / f"{rank}.result").write_bytes(pickle.dumps(fn(*args)))
-        workers.barrier()  # A worker that left early would cut off collectives that others are still finishing.
+        # A worker that left early would cut off collectives that others are still finishing.
+        workers.barrier("the end of the launched function")
     except BaseException as error:
         # Recorded before this process's connections close, so that it precedes the errors that it causes elsewhere.
         pickled = b""

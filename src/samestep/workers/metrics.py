@@ -26,7 +26,7 @@ def gather(workers: Workers, value: Any, samples: int | None, fingerprint: int) 
     if workers.world_size > 1:
         # A clone, because pickle would send all of the tensor that a slice was taken from.
         sent = map_leaves(lambda tensor: tensor.detach().to("cpu", copy=True), value, torch.is_tensor)
-        parts = workers.all_gather_object((None if samples == 0 else sent, samples, fingerprint))
+        parts = workers.exchange("engine.gather", (None if samples == 0 else sent, samples, fingerprint))
     check_same_data([each for _, _, each in parts])
     kept = [(part, count) for part, count, _ in parts if count != 0]
     return _join([part for part, _ in kept], [count for _, count in kept], value)
@@ -85,7 +85,7 @@ def mean(workers: Workers, value: float | torch.Tensor, weight: float | torch.Te
         raise ValueError(f"weight={weight!r} must be a number of items, 0 or more")
     exact = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
     own = [fingerprint, float(weight), *exact.flatten().tolist()]
-    rows = torch.tensor(workers.all_gather_numbers(own), dtype=torch.float64, device="cpu")
+    rows = torch.tensor(workers.exchange("engine.mean", own), dtype=torch.float64, device="cpu")
     check_same_data(rows[:, 0].tolist())
     rows = rows[rows[:, 1] > 0]
     weights, values = rows[:, 1:2], rows[:, 2:]

@@ -1,0 +1,26 @@
+"""Words and places for errors and warnings."""
+
+import inspect
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+def warn(message: str) -> None:
+    """Warns at the script's own line, however deep in the library this is."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith(("samestep.", "contextlib")):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
+
+
+def listing(names: Iterable[Any], limit: int = 5) -> str:
+    """A few names for an error message."""
+    names = list(names)
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return (", ".join(map(str, names[:limit])) or "none") + more
+
+
+def workers_named(ranks: Sequence[int]) -> str:
+    """As in "worker 2", or "workers 0, 1"."""
+    return f"worker{'s' if len(ranks) > 1 else ''} {listing(ranks)}"

@@ -1,0 +1,116 @@
+"""Every private name of torch that samestep uses. Each has a test that fails when torch changes it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import Optimizer
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Tensors
+
+copy_each = torch._foreach_copy_
+add_to_each = torch._foreach_add_
+multiply_each = torch._foreach_mul_
+assert_on_device = torch._assert_async
+
+
+def version(tensor: Tensor) -> int:
+    """A number that grows with each change in place."""
+    return tensor._version
+
+
+def sparse_indices(tensor: Tensor) -> Tensor:
+    """A COO tensor's indices, coalesced or not."""
+    return tensor._indices()
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """A COO tensor's values, coalesced or not."""
+    return tensor._values()
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """A DTensor's own memory, without the autograd node that `to_local` costs."""
+    return tensor._local_tensor
+
+
+def shard_offsets(tensor: Any) -> Sequence[int]:
+    """Where a DTensor's local shard starts, along each dimension."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
+
+
+def implementation_address(tensor: Tensor) -> int:
+    """The address of the C++ object behind a tensor."""
+    return tensor._cdata
+
+
+# Modules
+
+WRAPPER_LEVELS = ("_orig_mod", "_checkpoint_wrapped_module")
+"""What `torch.compile` and `checkpoint_wrapper` add to the keys of a `state_dict`."""
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module inside `torch.compile`'s wrapper, or else the module itself."""
+    return getattr(model, "_orig_mod", model)
+
+
+def child(module: nn.Module, name: str) -> nn.Module | None:
+    """A registered submodule. Unlike `getattr`, this does not look through wrappers."""
+    return module._modules.get(name)
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, _BatchNorm)
+
+
+def is_saved_buffer(module: nn.Module, name: str) -> bool:
+    """Whether the buffer was registered with `persistent=True`."""
+    return name not in module._non_persistent_buffers_set
+
+
+# Optimizers
+
+STATE_DICT_HOOKS = (
+    "_optimizer_state_dict_pre_hooks",
+    "_optimizer_state_dict_post_hooks",
+    "_optimizer_load_state_dict_pre_hooks",
+    "_optimizer_load_state_dict_post_hooks",
+)
+"""The attributes in which an optimizer keeps the hooks of `state_dict` and `load_state_dict`."""
+
+
+def load_pre_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
+    return optimizer._optimizer_load_state_dict_pre_hooks.values()
+
+
+def load_post_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
+    return optimizer._optimizer_load_state_dict_post_hooks.values()
+
+
+def mark_as_stepped(optimizer: Optimizer) -> None:
+    """Keeps a scheduler from warning that it stepped before an optimizer whose step was skipped."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+# The build
+
+
+def never_compiled(function: F) -> F:
+    """As `torch.compiler.disable`, but without importing the compiler, which takes a second."""
+    return torch._disable_dynamo(function)
+
+
+def extension_path() -> str:
+    """torch's compiled extension, through which its C interface and OpenMP can be reached."""
+    return torch._C.__file__
+
+
+def cpu_multiplies_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,79 @@
+"""What workers tell each other. Every message names the call that sent it, so two calls never read each other's."""
+
+import pickle
+import struct
+from collections import defaultdict
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from samestep.reporting import workers_named
+
+T = TypeVar("T")
+
+# Every message starts with a frame of this size, whatever its call: gloo aborts the process if sizes differ.
+FRAME_BYTES = 1024
+_HEAD = struct.Struct("<BQ")  # the lengths of the call's name and of the pickled value
+
+
+class DifferentCalls(RuntimeError):
+    """Workers that should be making one call are at different ones."""
+
+
+class Message(Generic[T]):
+    """A value on its way from each worker to all. Making one sends it, and `read` waits for the others'."""
+
+    def __init__(self, group: "dist.ProcessGroup", call: str, value: T) -> None:
+        name, pickled = call.encode()[:255], pickle.dumps(value)
+        self._group = group
+        self._own = _HEAD.pack(len(name), len(pickled)) + name + pickled
+        self._frames, self._work = _start_gather(group, self._own[:FRAME_BYTES], FRAME_BYTES)
+
+    def calls(self) -> list[str]:
+        """The call that each worker is at."""
+        wait(self._work)
+        names = (frame[_HEAD.size : _HEAD.size + frame[0]] for frame in map(bytes, self._frames.numpy()))
+        return [name.decode(errors="replace") for name in names]
+
+    def read(self) -> list[T]:
+        """Every worker's value, by rank. All raise `DifferentCalls` if they are not at the same call."""
+        if len(set(calls := self.calls())) > 1:
+            raise DifferentCalls(describe_calls(calls))
+        received = [frame.tobytes() for frame in self._frames.numpy()]
+        longest = max(_HEAD.size + sum(_HEAD.unpack_from(frame)) for frame in received)
+        if longest > FRAME_BYTES:
+            rests, work = _start_gather(self._group, self._own[FRAME_BYTES:], longest - FRAME_BYTES)
+            wait(work)
+            received = [frame + rest.tobytes() for frame, rest in zip(received, rests.numpy(), strict=True)]
+        return [pickle.loads(each[_HEAD.size + each[0] :]) for each in received]  # pickle ignores the padding
+
+
+def describe_calls(calls: list[str]) -> str:
+    ranks = defaultdict(list)
+    for rank, call in enumerate(calls):
+        ranks[call].append(rank)
+    places = "; ".join(f"{workers_named(at)} at {call}" for call, at in ranks.items())
+    return (
+        f"the workers are at different calls: {places}. All must make the same engine calls in the same order, so "
+        "take such a call out of any branch that only some run, such as `if engine.is_main`"
+    )
+
+
+def wait(work: Any) -> None:
+    """Waits for a collective. A failure here is nearly always the echo of another worker's, and says so."""
+    try:
+        work.wait()
+    except RuntimeError as error:
+        raise RuntimeError(
+            "this worker lost the others: one of them failed (its error is the cause), was killed, or did not make "
+            f"the same engine calls before the timeout. The connection said: {error}"
+        ) from None
+
+
+def _start_gather(group: "dist.ProcessGroup", own: bytes, size: int) -> tuple[torch.Tensor, Any]:
+    # gloo writes from a thread of its own, which cannot change a tensor that was made in inference mode.
+    with torch.inference_mode(False):
+        sent = torch.frombuffer(bytearray(own.ljust(size, b"\0")), dtype=torch.uint8)
+        rows = torch.empty(group.size(), size, dtype=torch.uint8, device="cpu")
+        return rows, dist.all_gather(list(rows.unbind()), sent, group=group, async_op=True)
