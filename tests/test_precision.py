@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import inspect
 import pickle
 import random
@@ -113,3 +114,55 @@ def test_the_dynamic_scale_follows_grad_scalers_rule(monkeypatch, device):
         flags = (overflowed, not overflowed)
         ours.update(*(flags if device is None else map(torch.tensor, flags)))
         assert float(ours.value) == theirs.get_scale()
+
+
+@dataclasses.dataclass
+class Memory:
+    first: torch.Tensor
+    last: torch.Tensor | None = None
+
+
+class Caching(nn.Linear):
+    def forward(self, x, cache):
+        y = super().forward(x)
+        if isinstance(cache, list):
+            cache.append(y)
+        elif isinstance(cache, dict):
+            cache.pop("stale", None)
+            cache["layers"].append(y)
+        elif isinstance(cache, Memory):
+            cache.last = y
+        else:
+            cache[1] = y[0]
+        return y
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_bf16_true_lets_a_model_fill_its_arguments_and_rounds_nothing_else_in_them(compiled):
+    model = prepared(Caching(4, 4), "bf16-true")
+    model = torch.compile(model, backend="eager", fullgraph=True) if compiled else model
+    empty, filled, memory = [], [X], Memory(X)
+    layers = [X]
+    nested = {"layers": layers, "stale": X, "kept": X, "others": [None, 1, "a", (X, 2), {"b": X}, [3], X]}
+    for cache in (empty, filled, nested, memory):
+        y = model(X, cache=cache)
+    assert [len(each) for each in (empty, filled, layers)] == [1, 2, 2]
+    assert list(nested) == ["layers", "kept", "others"]
+    assert nested["layers"] is layers
+    assert all(each is X for each in (filled[0], layers[0], nested["kept"], memory.first))
+    assert all(torch.equal(each.float(), y) for each in (empty[0], filled[1], layers[1], memory.last))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_bf16_true_lets_a_model_write_into_a_tensor(mode):
+    model = prepared(Caching(4, 4), "bf16-true")
+    with mode():
+        cache = X.clone()
+        y = model(X, cache)
+    assert torch.equal(cache, torch.stack([X[0], y[0], X[2]]))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "bf16-true"])
+def test_a_returned_container_with_nothing_to_widen_is_the_same_object(precision):
+    notes = {"ids": [torch.arange(3)]}
+    assert prepared(nn.Identity(), precision)(notes) is notes

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from samestep import torch_private
+
 
 def children(value: Any) -> list[Any] | None:
     """What a container holds, or `None` for anything else."""
@@ -51,6 +53,19 @@ def map_leaves(fn: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bo
     return value if items is None else rebuild(value, [map_leaves(fn, item, is_leaf) for item in items])
 
 
+def refill(container: Any, like: Any, items: list[Any]) -> None:
+    """Gives a container the keys of `like`, and `items` as its `children`, in place."""
+    if isinstance(container, list):
+        container[:] = items
+    elif isinstance(container, MutableMapping):
+        container.clear()
+        for key, item in zip(like, items, strict=True):
+            container[key] = item
+    else:
+        for field, item in zip(dataclasses.fields(container), items, strict=True):
+            object.__setattr__(container, field.name, item)
+
+
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     """Every tensor that `value` holds, in containers or in the attributes of objects."""
     seen: dict[int, Any] = {}
@@ -73,7 +88,7 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if tensor.is_nested:
         return [tensor.values(), *([tensor.offsets()] if tensor.layout == torch.jagged else [])]  # type: ignore[attr-defined]
     if tensor.is_sparse:
-        return [tensor._indices(), tensor._values()]
+        return [torch_private.sparse_indices(tensor), torch_private.sparse_values(tensor)]
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):

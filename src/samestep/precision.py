@@ -1,7 +1,7 @@
 """Autocast around a model's forward pass, and the loss scale."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep.nested import map_leaves
+from samestep import torch_private
+from samestep.nested import children, rebuild, refill
 from samestep.scalars import Flag, Scalar, on_device, where
 
 _COMPUTE_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16, "bf16-true": torch.bfloat16}
@@ -37,9 +38,10 @@ class Precision:
 
     def apply(self, model: nn.Module) -> None:
         """Makes the model's forward pass run in this precision."""
-        model = getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper, so that the order does not matter.
+        model = torch_private.uncompiled(model)  # So that it may be compiled before or after.
         if self.rounds_weights:
-            _round_parameters(model)
+            for _, _, parameter in parameters_to_round(model):
+                parameter.data = parameter.data.bfloat16()
         own = model.__dict__.pop("forward", None)
         if isinstance(own, AutocastForward):  # A copy of a prepared model.
             own = own.replaced
@@ -49,13 +51,14 @@ class Precision:
             model.forward = own
 
 
-def _round_parameters(model: nn.Module) -> None:
+def parameters_to_round(model: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
+    """The parameters that `"bf16-true"` has yet to round, each with its module and its name there."""
     for module in model.modules():
         if getattr(module, "running_mean", None) is not None:
             continue  # torch's BatchNorm needs its weights in the type of its statistics, and buffers are left alone.
-        for parameter in module.parameters(recurse=False):
-            if parameter.is_floating_point():
-                parameter.data = parameter.data.bfloat16()
+        for name, parameter in module.named_parameters(recurse=False):
+            if _is_not_bf16(parameter):
+                yield module, name, parameter
 
 
 class AutocastForward:
@@ -72,19 +75,96 @@ class AutocastForward:
         return self.replaced or type(self.model).forward.__get__(self.model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        copies: list[_TensorCopy | _ContainerCopy] = []
         if self.precision.rounds_weights:
-            args, kwargs = map_leaves(torch.Tensor.bfloat16, (args, kwargs), _is_float)
+            args, kwargs = _in_bf16(args, copies), {key: _in_bf16(value, copies) for key, value in kwargs.items()}
         with self.precision.autocast():
             if self.replaced is None:
                 output = type(self.model).forward(self.model, *args, **kwargs)
             else:
                 output = self.replaced(*args, **kwargs)
+        for copy in copies:  # A model may fill an argument, such as a cache, for its caller.
+            copy.write_back()
         # The loss is computed outside autocast, and must not be summed in 16 bits.
-        return map_leaves(torch.Tensor.float, output, _is_half)
+        return _widened(output)
 
 
-def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
+class _TensorCopy:
+    """The bf16 copy of an argument."""
+
+    def __init__(self, original: torch.Tensor) -> None:
+        self._original = original
+        if torch.compiler.is_compiling():  # A compiled graph cannot ask whether a tensor has changed.
+            self.value, self._version = original.bfloat16(), None
+            return
+        # A tensor that is made in inference mode does not count its changes.
+        grad_mode = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(grad_mode):
+            self.value = original.bfloat16()
+        self._version = torch_private.version(self.value)
+
+    def write_back(self) -> None:
+        if self._version is not None and self._version != torch_private.version(self.value):
+            untouched = self.value == self._original.bfloat16()
+            self._original.copy_(torch.where(untouched, self._original, self.value))
+
+
+class _ContainerCopy:
+    """The copy of a list, dict or dataclass in the arguments, with `items` in the place of its own."""
+
+    def __init__(self, original: Any, items: list[Any]) -> None:
+        self._original, self._own, self._items = original, children(original) or [], items
+        self.value = rebuild(original, items)
+
+    def write_back(self) -> None:
+        items = children(self.value) or []
+        same_keys = not isinstance(self.value, Mapping) or list(self.value) == list(self._original)
+        if not (same_keys and len(items) == len(self._items) and all(map(_is, items, self._items))):
+            refill(self._original, self.value, [self._as_given(item) for item in items])
+
+    def _as_given(self, item: Any) -> Any:
+        for passed, own in zip(self._items, self._own, strict=True):
+            if _is(item, passed):
+                return own
+        return item
+
+
+def _in_bf16(value: Any, copies: list[_TensorCopy | _ContainerCopy]) -> Any:
+    """`value` with its floating-point tensors in bf16. It copies only what it must, and lists that in `copies`."""
+    if not _holds(value, _is_not_bf16):
+        return value
+    if isinstance(value, torch.Tensor):
+        copies.append(_TensorCopy(value))
+        return copies[-1].value
+    items = [_in_bf16(item, copies) for item in children(value) or ()]
+    if isinstance(value, tuple):
+        return rebuild(value, items)
+    copies.append(_ContainerCopy(value, items))
+    return copies[-1].value
+
+
+def _widened(value: Any) -> Any:
+    """`value` with its 16-bit tensors in fp32. A container that has none stays the object that it is."""
+    if not _holds(value, _is_half):
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.float()
+    return rebuild(value, [_widened(item) for item in children(value) or ()])
+
+
+def _holds(value: Any, wanted: Callable[[Any], bool]) -> bool:
+    return wanted(value) or any(_holds(item, wanted) for item in children(value) or ())
+
+
+def _is(this: Any, that: Any) -> bool:
+    """`this is that`, which torch.compile cannot trace for containers."""
+    if isinstance(this, torch.Tensor) and isinstance(that, torch.Tensor):
+        return this is that
+    return type(this) is type(that) and (this == that if isinstance(this, int | float | str) else id(this) == id(that))
+
+
+def _is_not_bf16(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.bfloat16
 
 
 def _is_half(value: Any) -> bool:
