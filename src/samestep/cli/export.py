@@ -10,6 +10,7 @@ import torch
 from samestep.checkpoint import store
 from samestep.checkpoint.format import DATA_FILE, MANIFEST, Reader, write_tensors
 from samestep.checkpoint.tree import tensor_name
+from samestep.optim.state import REST, Storage
 from samestep.reporting import listing
 
 DTYPES = {
@@ -48,10 +49,13 @@ def export(reader: Reader, out: Path, model: str | None, dtype: torch.dtype | No
     names = {key: name for key, value in state.items() if (name := tensor_name(value)) is not None}
     if left_out := [key for key in state if key not in names]:
         print(f"samestep export: left out, as they are not dense tensors: {listing(left_out)}", file=sys.stderr)
-    reader.verify(set(names.values()))
+    rests = {} if dtype is None else _master_bits(reader.manifest)
+    reader.verify({*names.values(), *(rests[name] for name in names.values() if name in rests)})
     tensors = {}
     for key, name in names.items():
         stored = reader.view(name)
+        if name in rests and dtype != stored.dtype:
+            stored = _with_master_bits(stored, reader.view(rests[name]))
         # Always a copy: safetensors refuses tied weights that share memory, and load_state_dict wants both keys.
         tensors[key] = stored.to(dtype if dtype and stored.is_floating_point() else stored.dtype, copy=True)
         if tensors[key].dtype != stored.dtype and (tensors[key].isinf() & stored.float().isfinite()).any():
@@ -63,6 +67,25 @@ def export(reader: Reader, out: Path, model: str | None, dtype: torch.dtype | No
     finally:
         partial.unlink(missing_ok=True)
     return len(tensors)
+
+
+def _master_bits(manifest: dict[str, Any]) -> dict[str | None, str]:
+    """For the name of each 16-bit weight, that of the further bits which an optimizer has kept for it."""
+    rests = {}
+    for sections in (manifest["shared"], *manifest["workers"]):
+        weights = {
+            f"{model}/{key}": value for model, state in sections["models"].items() for key, value in state.items()
+        }
+        for optimizer in sections["optimizers"].values():
+            for parameter, state in optimizer["state"].items():
+                if parameter in weights and isinstance(state, dict) and (rest := tensor_name(state.get(REST))):
+                    rests[tensor_name(weights[parameter])] = rest
+    return rests
+
+
+def _with_master_bits(weight: torch.Tensor, rest: torch.Tensor) -> torch.Tensor:
+    options = {"backend": "reference", "state_dtype": torch.float32, "master_bits": 32}
+    return Storage(weight, {REST: rest}, options, rows=None, seed=0).read_weight()
 
 
 def _choose(manifest: dict[str, Any], name: str | None) -> dict[str, Any]:
