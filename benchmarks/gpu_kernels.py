@@ -28,7 +28,6 @@ def kernels() -> dict[str, Kernel]:
         return Kernel(rules.adam, (("weight", weight), ("exp_avg", first), ("exp_avg_sq", second), ("grad", grad)))
 
     return {
-        "gradient norm, fp32": Kernel(rules.squares, (("source", fp32),)),
         "SGD with momentum, fp32": Kernel(rules.sgd, (("weight", fp32), ("momentum_buffer", state), ("grad", fp32))),
         "AdamW, fp32": adam(state, state),
         "AdamW, bf16 state": adam(HalfState(bf16), HalfState(bf16)),
@@ -51,8 +50,7 @@ def inspect(kernel: Kernel, capability: int) -> tuple[str, str, str]:
         )
     instructions = re.findall(r"/\*[0-9a-f]{4}\*/\s+(.*);", assembly)
     wide = [place for place, text in enumerate(instructions) if re.search(r"(LDG|STG)\S*\.128", text)]
-    # A kernel that stores nothing has no last access to mark the end of its arithmetic.
-    count = f"{(wide[-1] - wide[0] + 1) / (code.tiles * code.width):.0f}" if code.graph.stores else ""
+    count = f"{(wide[-1] - wide[0] + 1) / (code.tiles * code.width):.0f}"
     registers, spilled = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
     return count, registers, spilled
 

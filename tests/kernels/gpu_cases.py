@@ -182,7 +182,10 @@ def check_conversion_on_load(device):
 def check_norm(dtype, device, lengths=(20_000, 77, 0)):
     tensors = [values((length,), dtype, length) for length in lengths]
     aligned, shifted = (sum_of_squares([placed(each, device, n) for each in tensors], "triton") for n in (0, 1))
-    assert aligned.item() == shifted.item()
+    assert aligned.item() == shifted.item() == sum_of_squares(tensors, "reference").item()
+    for bad in (math.inf, -math.inf, math.nan):
+        spoilt = torch.tensor([1.0, bad], dtype=dtype, device=device)
+        assert repr(sum_of_squares([spoilt], "triton").item()) == repr(bad * bad)
     assert math.isclose(aligned, math.fsum(torch.cat(tensors).double().square().tolist()), rel_tol=1e-13)
     largest = torch.full((9,), torch.finfo(dtype).max, dtype=dtype, device=device)
     assert math.isclose(sum_of_squares([largest], "triton"), 9 * torch.finfo(dtype).max ** 2, rel_tol=1e-13)

@@ -8,13 +8,20 @@ import torch
 from torch import Tensor
 
 from samestep.kernels import cpu_code, cpu_compiler, cpu_loops
+from samestep.kernels.cpu_norm import NormLaunch
 from samestep.kernels.graph import trace
 from samestep.kernels.kernel import Extent, Kernel, Numbers, proceeds
-from samestep.kernels.threads import run_on_threads
+from samestep.kernels.threads import WORTH_THREADS, run_on_threads
+
+__all__ = ["Launch", "NormLaunch", "describe", "types"]
 
 CHUNK = 1 << 18
 """Elements that a thread takes at a time. It is fixed because sums are added up chunk by chunk."""
-WORTH_THREADS = 1 << 15
+
+
+def types() -> tuple[torch.dtype, ...]:
+    """The float types that compile here."""
+    return torch.float32, torch.bfloat16, *[torch.float16] * cpu_compiler.converts_float16()
 
 
 def describe(device: torch.device) -> str:

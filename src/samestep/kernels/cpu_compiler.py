@@ -16,6 +16,9 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+ATTRIBUTES = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }\n'
+"""For functions marked `#0`. Without it LLVM would leave half of an AVX-512 register unused."""
+
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _lock = threading.Lock()
 _loaded: list[llvm.ExecutionEngine] = []
@@ -23,6 +26,8 @@ _loaded: list[llvm.ExecutionEngine] = []
 
 @cache
 def _processor() -> tuple[str, str]:
+    # Where the system forbids generated code this raises, and running some would crash.
+    llvm.check_jit_execution()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     try:
@@ -37,6 +42,11 @@ def instruction_set() -> str:
     features = _processor()[1].split(",")
     names = {"+avx512f": "AVX-512", "+avx2": "AVX2", "+neon": "NEON"}
     return next((name for feature, name in names.items() if feature in features), _processor()[0])
+
+
+def converts_float16() -> bool:
+    """Whether the processor has instructions for that. Otherwise LLVM would call a library that is not loaded."""
+    return "+f16c" in _processor()[1].split(",") or llvm.get_process_triple().startswith(("aarch64", "arm64"))
 
 
 def _machine() -> llvm.TargetMachine:

@@ -1,6 +1,7 @@
 """The loops of a CPU kernel, in LLVM's language: over chunks, the rows of a chunk, and the blocks of a row."""
 
 from samestep.kernels.cpu_code import DOUBLES, LANES, Code
+from samestep.kernels.cpu_compiler import ATTRIBUTES
 from samestep.kernels.kernel import Kernel
 
 STRANDS = 3
@@ -13,7 +14,7 @@ TABLES = ("chunks", "addresses", "extents", "numbers", "taken", "partial_sums", 
 
 def source(kernel: Kernel) -> str:
     """A module with two functions. Any number of threads call `run`, and then one calls `finish`."""
-    return _run(kernel) + _finish(kernel) + 'attributes #0 = { nounwind "min-legal-vector-width"="512" }\n'
+    return _run(kernel) + _finish(kernel) + ATTRIBUTES
 
 
 def _for_sums(kernel: Kernel, text: str) -> str:

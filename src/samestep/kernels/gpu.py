@@ -11,11 +11,19 @@ from torch import Tensor
 
 from samestep.kernels.formats import BLOCK
 from samestep.kernels.gpu_code import THREADS, Passed
-from samestep.kernels.gpu_compiler import INTERPRETED, OPTIONS, add_up, functions
+from samestep.kernels.gpu_compiler import INTERPRETED, OPTIONS, add_up, check_device, functions, launching_on
+from samestep.kernels.gpu_norm import NormLaunch
 from samestep.kernels.gpu_tables import Queue, Table, current_queue
 from samestep.kernels.kernel import Extent, Kernel, Numbers
 
+__all__ = ["Launch", "NormLaunch", "describe", "types"]
+
 _BY_ADDRESS = {torch.float32: Passed.FLOAT32_ADDRESS, torch.float64: Passed.FLOAT64_ADDRESS}
+
+
+def types() -> tuple[torch.dtype, ...]:
+    """The float types that compile."""
+    return torch.float32, torch.bfloat16, torch.float16
 
 
 def describe(device: torch.device) -> str:
@@ -26,12 +34,7 @@ class Launch:
     """A kernel, set up for tensors of given lengths."""
 
     def __init__(self, kernel: Kernel, extents: Sequence[Extent], device: torch.device) -> None:
-        if device.type != ("cpu" if INTERPRETED else "cuda"):
-            raise RuntimeError(
-                f"the Triton kernels take CUDA tensors, or CPU tensors if TRITON_INTERPRET=1 was set at start-up, but "
-                f"these are on {device} and it is {'set' if INTERPRETED else 'not set'}: change that, or pass "
-                f'backend="reference"'
-            )
+        check_device(device)
         self._code, self._prepare, self._update = functions(kernel)
         self._device, self._count, self._sum_count = device, len(extents), len(kernel.rule.sums)
 
@@ -51,8 +54,7 @@ class Launch:
 
     def __call__(self, numbers: Numbers, taken: Tensor | None) -> Tensor:
         """Queues it on the device's current stream. `taken` and the result are float64, a row for each tensor."""
-        # Triton launches on the current device. Its interpreter's NumPy would warn of masked lanes that divide by 0.
-        with torch.cuda.device(self._device) if self._device.type == "cuda" else np.errstate(all="ignore"):
+        with launching_on(self._device):
             return self._launch(numbers, taken, current_queue(self._device))
 
     def _launch(self, numbers: Numbers, taken: Tensor | None, queue: Queue) -> Tensor:

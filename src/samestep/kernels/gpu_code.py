@@ -76,8 +76,7 @@ class Code:
         # to other threads, and Triton would exchange them through shared memory.
         self.width = 16 // max(part.dtype.itemsize for part in kernel.columns if not part.per_block)
         self._tile_blocks = THREADS * self.width // BLOCK
-        # A kernel that only reads has one column, and needs more of it in flight to keep the memory busy.
-        self.tiles = 16 // self.width if self.graph.stores else 8
+        self.tiles = 16 // self.width
         self.chunk_blocks = self.tiles * self._tile_blocks
 
     @property

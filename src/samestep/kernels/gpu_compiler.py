@@ -3,9 +3,11 @@
 import hashlib
 import inspect
 import linecache
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -52,6 +54,35 @@ def add_up(sums: tl.tensor, partial_sums: tl.tensor, extents: tl.tensor, count: 
         total += tl.load(partial_sums + chunks * count + which, mask=chunks < end, other=0.0)
         first += _LANES
     tl.store(sums + job * count + which, tl.sum(total))
+
+
+def launching_on(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device. Its interpreter's NumPy would warn of masked lanes that divide by 0."""
+    return torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore")
+
+
+@triton.jit
+def _nothing() -> None:
+    pass
+
+
+def check_device(device: torch.device) -> None:
+    """Raises if kernels cannot run there, before a step has changed anything."""
+    if device.type != ("cpu" if INTERPRETED else "cuda"):
+        raise RuntimeError(
+            f"the Triton kernels take CUDA tensors, or CPU tensors if TRITON_INTERPRET=1 was set at start-up, but "
+            f"these are on {device} and it is {'set' if INTERPRETED else 'not set'}: change that, or pass "
+            f'backend="reference"'
+        )
+    if device.type == "cuda":
+        _check_toolchain(device)
+
+
+@cache
+def _check_toolchain(device: torch.device) -> None:
+    """Triton builds a C extension at its first launch."""
+    with launching_on(device):
+        _nothing[(1,)]()
 
 
 class Functions(NamedTuple):

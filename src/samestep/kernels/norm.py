@@ -1,57 +1,111 @@
-"""The sum of squares of many tensors, in one pass and in a fixed order."""
+"""The sum of squares of many tensors, with the same bits however they are ordered, laid out or cut up, on any device.
+
+Workers that each hold a part call `partial_squares`, add the results with an all-reduce, and call `total_squares`.
+"""
 
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
-from functools import cache
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.kernels import rules
-from samestep.kernels.formats import natural
-from samestep.kernels.kernel import Kernel
-from samestep.kernels.plan import Job, Plan
-from samestep.kernels.survey import survey
+from samestep.kernels import backends, bands, memory, reference
+from samestep.kernels.survey import Survey, survey
+
+total_squares = bands.total
+
+
+def sum_of_squares(tensors: Sequence[Tensor], backend: str | None = None) -> Tensor:
+    """The sum of all squared magnitudes, as a 0-d float64 on the first tensor's device (for MPS, on the CPU).
+
+    It is finite if every element is finite float32.
+    """
+    return total_squares(partial_squares(tensors, backend))
+
+
+def partial_squares(
+    tensors: Sequence[Tensor], backend: str | None = None, device: torch.device | None = None
+) -> Tensor:
+    """A small int64 tensor of a fixed shape. The sum of several stands for all of their elements together.
+
+    It is on `device`, by default as in `sum_of_squares`, and with no tensors on the CPU.
+    """
+    tensors = list(tensors)
+    if (plan := _known_plan(tensors, backend)) is None:
+        tensors = list(map(_packed_values, tensors))
+        if (plan := _known_plan(tensors, backend)) is None:
+            plan = _Plan(tensors, backend)
+            _recent.plans.appendleft(plan)
+    device = device or _with_float64(tensors[0].device if tensors else torch.device("cpu"))
+    tallies = plan.run(tensors) or [torch.zeros(bands.TALLY, dtype=torch.int64, device=device)]
+    return sum((tally.to(device) for tally in tallies[1:]), tallies[0].to(device))
+
+
+class _Plan:
+    """A launch for each type and device among some packed tensors, or else the reference."""
+
+    def __init__(self, tensors: list[Tensor], backend: str | None) -> None:
+        self._backend = backend
+        alike = defaultdict(list)
+        for slot, tensor in enumerate(tensors):
+            # Under a mode such as FakeTensorMode not even a copy has memory.
+            alike[tensor.dtype, tensor.device, memory.holds_its_values(tensor)].append(slot)
+        self._launches: list[tuple[Any, np.ndarray]] = []
+        self._for_reference: list[int] = []
+        for (dtype, device, readable), slots in alike.items():
+            lengths = [tensors[slot].numel() for slot in slots]
+            if readable and (launch := backends.norm_launch(dtype, lengths, device, backend)):
+                self._launches.append((launch, np.array(slots)))
+            else:
+                self._for_reference += slots
+        found = survey(tensors)
+        self._layouts, self._addresses = found.layouts.tobytes(), b""
+        self.follow(found, backend)
+
+    def follow(self, found: Survey, backend: str | None) -> bool:
+        """Points the launches at the surveyed tensors, or returns False if they need another plan."""
+        if backend != self._backend or found.layouts.tobytes() != self._layouts:
+            return False
+        if (addresses := found.addresses.tobytes()) != self._addresses:
+            for launch, slots in self._launches:
+                launch.bind(found.addresses[slots])
+            self._addresses = addresses
+        return True
+
+    def run(self, tensors: list[Tensor]) -> list[Tensor]:
+        tallies = [launch() for launch, _ in self._launches]
+        for tensor in map(tensors.__getitem__, self._for_reference):
+            if tensor.numel():
+                slabs = tensor.detach().as_strided((tensor.numel(),), (1,)).split(reference.SLAB)
+                tallies += [bands.tally_in_torch(slab.to(_with_float64(slab.device))) for slab in slabs]
+        return tallies
 
 
 class _Recent(threading.local):
     def __init__(self) -> None:
-        self.plans: deque[tuple[str | None, Plan]] = deque(maxlen=16)
+        self.plans: deque[_Plan] = deque(maxlen=16)
 
 
 _recent = _Recent()
 
 
-@cache
-def _kernel(dtype: torch.dtype) -> Kernel:
-    return Kernel(rules.squares, (("source", natural(dtype)),))
-
-
-def _real_values(tensor: Tensor) -> Tensor:
-    if tensor.layout != torch.strided:
-        tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def _known_plan(tensors: list[Tensor], backend: str | None) -> Plan | None:
+def _known_plan(tensors: list[Tensor], backend: str | None) -> _Plan | None:
     found = survey(tensors)
-    return next((plan for name, plan in _recent.plans if name == backend and plan.follow(found)), None)
+    return next((plan for plan in _recent.plans if plan.follow(found, backend)), None)
 
 
-def sum_of_squares(tensors: Sequence[Tensor], backend: str | None = None) -> Tensor:
-    """The sum of all squared magnitudes, as a 0-d float64 on the first tensor's device.
+def _packed_values(tensor: Tensor) -> Tensor:
+    """Real numbers with the same sum of squares, side by side in memory."""
+    if tensor.is_mkldnn:
+        tensor = tensor.to_dense()
+    elif tensor.layout != torch.strided:
+        tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
+    tensor = memory.plain(tensor)
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
-    It depends neither on the number of threads nor on addresses, and is finite if every element is finite float32.
-    """
-    tensors = list(tensors)
-    if not tensors:
-        return torch.zeros((), dtype=torch.float64)
-    if (plan := _known_plan(tensors, backend)) is None:
-        tensors = list(map(_real_values, tensors))
-        if (plan := _known_plan(tensors, backend)) is None:
-            plan = Plan([Job(_kernel(tensor.dtype), [slot]) for slot, tensor in enumerate(tensors)], tensors, backend)
-            _recent.plans.appendleft((backend, plan))
-    sums = plan.run(tensors, {})
-    # torch would share a longer sum out over its threads.
-    return (sums.sum() if len(tensors) <= 1 << 14 else sums.cumsum(0)[-1, 0]).detach()
+
+def _with_float64(device: torch.device) -> torch.device:
+    return torch.device("cpu") if device.type == "mps" else device

@@ -2,22 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.kernels import reference
-from samestep.kernels.backends import compiled_backend
+from samestep.kernels import backends, memory, reference
 from samestep.kernels.formats import BLOCK
 from samestep.kernels.gpu_tables import Table
 from samestep.kernels.graph import trace
 from samestep.kernels.kernel import Extent, Kernel, Numbers
-from samestep.kernels.survey import ORDINARY, Survey, survey
-
-_COMPILED_TYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int16, torch.int8}
+from samestep.kernels.survey import Survey, survey
 
 
 class Job(NamedTuple):
@@ -30,24 +26,18 @@ class Job(NamedTuple):
     seed: int = 0
 
 
-def memory_order(tensor: Tensor) -> list[int]:
-    """The dimensions from outermost to innermost."""
-    dims = list(range(tensor.dim()))
-    return dims if tensor.is_contiguous() else sorted(dims, key=tensor.stride().__getitem__, reverse=True)
-
-
 def _views(job: Job, tensors: Sequence[Tensor]) -> list[Tensor]:
     """A job's tensors with their dimensions in the order in which the kernel walks them."""
     views = [tensors[slot] for slot in job.slots]
     # Blocks go by logical index. Otherwise any order will do, as long as all share it.
     if not job.kernel.blocked and not views[0].is_contiguous():
-        order, count = memory_order(views[0]), len(job.kernel.columns)
+        order, count = memory.memory_order(views[0]), len(job.kernel.columns)
         views[:count] = [view.permute(order) for view in views[:count]]
     return views
 
 
 def _is_dense(view: Tensor) -> bool:
-    return view.is_contiguous() and not view.is_neg() and not view.is_conj()
+    return view.is_contiguous() and memory.holds_its_values(view)
 
 
 def _check(job: Job, tensors: Sequence[Tensor]) -> None:
@@ -61,14 +51,13 @@ def _check(job: Job, tensors: Sequence[Tensor]) -> None:
                 f"parameter {job.seed} is {tuple(first.shape)} on {first.device}, but its gradient or state is "
                 f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}: clear them after changing a parameter"
             )
-        if type(tensor) in ORDINARY and tensor.numel() and not tensor.untyped_storage().nbytes():
+        if memory.is_freed(tensor):
             raise RuntimeError(f"the memory of parameter {job.seed} or its gradient was freed: restore it first")
 
 
 class _Route(NamedTuple):
     """What the layouts of a job's tensors decide."""
 
-    module: ModuleType | None
     device: torch.device
     length: int
     row: int
@@ -77,33 +66,26 @@ class _Route(NamedTuple):
 
 
 _routes: dict[Hashable, _Route] = {}
-"""By kernel, back end and layouts. A model whose parameters take turns to have gradients needs a new plan each step."""
+"""By kernel and layouts. A model whose parameters take turns to have gradients needs a new plan each step."""
 
 
-def _route(job: Job, tensors: Sequence[Tensor], backend: str | None) -> _Route:
+def _route(job: Job, tensors: Sequence[Tensor]) -> _Route:
     _check(job, tensors)
     views = _views(job, tensors)
     first, length = views[0], views[0].numel()
-    compilable = all(part.dtype in _COMPILED_TYPES for part in job.kernel.columns)
-    compilable &= all(type(view) in ORDINARY for view in views)
-    module = compiled_backend(first.device, backend) if compilable else None
     row = length // len(first) if job.kernel.blocked and length else 0
-    in_place = module is not None and all(map(_is_dense, views))
+    in_place = all(map(_is_dense, views))
     written_bytes = first.nbytes if in_place and 0 in trace(job.kernel).stores else 0
-    return _Route(module, first.device, length, row if row % BLOCK else length, in_place, written_bytes)
+    return _Route(first.device, length, row if row % BLOCK else length, in_place, written_bytes)
 
 
-def _find_routes(
-    jobs: Sequence[Job], tensors: Sequence[Tensor], layouts: list[int], backend: str | None
-) -> list[_Route]:
-    # A survey does not see that a view is negated.
-    known = {} if any(map(Tensor.is_neg, tensors)) else _routes
-    if len(known) > 1 << 14:
-        known.clear()
+def _find_routes(jobs: Sequence[Job], tensors: Sequence[Tensor], layouts: list[int]) -> list[_Route]:
+    if len(_routes) > 1 << 14:
+        _routes.clear()
     routes = []
     for job in jobs:
-        key = job.kernel, backend, *map(layouts.__getitem__, job.slots)
-        routes.append(known.get(key) or known.setdefault(key, _route(job, tensors, backend)))
+        key = job.kernel, *map(layouts.__getitem__, job.slots)
+        routes.append(_routes.get(key) or _routes.setdefault(key, _route(job, tensors)))
     return routes
 
 
@@ -121,6 +103,7 @@ class _Batch(NamedTuple):
     """Jobs of one kernel on one device, which run in one launch and in place."""
 
     launch: Any
+    device: torch.device
     jobs: Table
     slots: np.ndarray
 
@@ -133,8 +116,9 @@ class _Single:
 
     def __call__(self, tensors: Sequence[Tensor], numbers: Numbers, taken: Tensor | None) -> Tensor:
         kernel, views = self._job.kernel, _views(self._job, tensors)
-        dense = [view if _is_dense(view) else view.clone(memory_format=torch.contiguous_format) for view in views]
-        if self._launch is None:
+        dense = [view if _is_dense(view) else memory.copied(view) for view in views]
+        # Under a mode such as FakeTensorMode not even a copy has memory.
+        if self._launch is None or not all(map(memory.holds_its_values, dense)):
             sums = reference.run(kernel, dense, self._extent, numbers, None if taken is None else taken[0])
         else:
             self._launch.bind(np.array([[tensor.data_ptr() for tensor in dense]], np.int64))
@@ -153,7 +137,7 @@ class Plan:
         self._device = tensors[0].device if tensors[0].device.type != "mps" else torch.device("cpu")
         layouts, addresses = survey(tensors)
         self._layouts = layouts.tobytes()
-        routes = _find_routes(jobs, tensors, layouts.tolist(), backend)
+        routes = _find_routes(jobs, tensors, layouts.tolist())
 
         writers = [number for number, route in enumerate(routes) if route.written_bytes]
         self._written = [jobs[number].slots[0] for number in writers]
@@ -162,24 +146,25 @@ class Plan:
         # Parameters that share memory take turns, as they do in torch.
         sharing = _overlapping([(begin, begin + routes[number].written_bytes, number) for begin, number in begins])
 
-        self._singles: dict[int, _Single] = {}
-        alike: dict[tuple[Any, Kernel, torch.device], dict[int, Extent]] = defaultdict(dict)
-        for number, (job, route) in enumerate(zip(jobs, routes, strict=True)):
-            extent = Extent(route.length, route.row, job.start, job.seed)
-            if route.in_place and number not in sharing:
-                alike[route.module, job.kernel, route.device][number] = extent
-            else:
-                launch = route.module and route.module.Launch(job.kernel, [extent], route.device)
-                self._singles[number] = _Single(job, extent, launch)
-        self._batches = [
-            _Batch(
-                module.Launch(kernel, list(extents.values()), device),
-                Table(np.array(list(extents), np.int64), self._device),
-                np.array([jobs[number].slots for number in extents]),
-            )
-            for (module, kernel, device), extents in alike.items()
+        extents = [
+            Extent(route.length, route.row, job.start, job.seed) for job, route in zip(jobs, routes, strict=True)
         ]
-        self._devices = [device for _, _, device in alike]
+        alike: dict[tuple[Kernel, torch.device], list[int]] = defaultdict(list)
+        singles: dict[int, _Single] = {}
+        for number, (job, route) in enumerate(zip(jobs, routes, strict=True)):
+            if route.in_place and number not in sharing:
+                alike[job.kernel, route.device].append(number)
+            else:
+                launch = backends.launch(job.kernel, [extents[number]], route.device, backend)
+                singles[number] = _Single(job, extents[number], launch)
+        self._batches: list[_Batch] = []
+        for (kernel, device), numbers in alike.items():
+            if launch := backends.launch(kernel, [extents[number] for number in numbers], device, backend):
+                slots = np.array([jobs[number].slots for number in numbers])
+                self._batches.append(_Batch(launch, device, Table(np.array(numbers, np.int64), self._device), slots))
+            else:
+                singles |= {number: _Single(jobs[number], extents[number], None) for number in numbers}
+        self._singles = dict(sorted(singles.items()))
         self._bind(addresses)
 
     def _bind(self, addresses: np.ndarray) -> None:
@@ -210,7 +195,7 @@ class Plan:
         if len(self._batches) == 1 and not self._singles:
             return self._batches[0].launch(numbers, taken)
         sums = torch.empty(self._count, self._sum_count, dtype=torch.float64, device=self._device)
-        for (launch, jobs, _), device in zip(self._batches, self._devices, strict=True):
+        for launch, device, jobs, _ in self._batches:
             batch_sums = launch(numbers, None if taken is None else taken[jobs.on_device()].to(device))
             if self._sum_count:
                 sums[jobs.on_device()] = batch_sums.to(self._device)

@@ -131,11 +131,6 @@ def sgd_absorbed(ops: Ops, h: Any, x: Values) -> Values:
     return {"momentum_buffer": stored, "weight": x["weight"] - h.lr / h.velocity_scale * stored}
 
 
-@rule(advances=False, stateless=True, sums=("squares",))
-def squares(ops: Ops, h: Any, x: Values) -> Values:
-    return {"squares": x["source"]}
-
-
 @rule(advances=False, stateless=True)
 def convert(ops: Ops, h: Any, x: Values) -> Values:
     return {"target": x["source"] * h.factor}

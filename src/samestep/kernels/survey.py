@@ -1,11 +1,13 @@
 """Reads the address and layout of many tensors at once, before every launch.
 
-From Python that costs a microsecond for each tensor, which is more than updating a small one. So a compiled loop asks
-torch's stable C interface instead, wherever that is found and gives the answers that Python does.
+From Python that costs microseconds for each tensor, which is more than updating a small one. So a compiled loop asks
+torch's stable C interface instead. It also reads two words whose places torch does not promise, so it runs only on
+versions that it was tested with, and never if SAMESTEP_READ_TENSORS_IN_PYTHON=1.
 """
 
 import ctypes
 import os
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,18 +16,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep import torch_private
+from samestep.kernels import memory
+
+TESTED_VERSIONS = ("2.13",)
+"""Of torch. Add one once tests/kernels/test_survey.py passes with it."""
+
 _FIELDS = {"dtype": "i32", "device_type": "i32", "device_index": "i32", "dim": "i64"}
-_GETTERS = ("layout", *_FIELDS, "storage_size", "sizes", "strides", "data_ptr")
-_ARGUMENTS = ("read", "list", "count", "results", "tensor_class", "parameter_class", "item", *_GETTERS)
+_EXTENT = {"storage_size": "i64", "storage_offset": "i64", "sizes": "ptr", "strides": "ptr", "data_ptr": "i64"}
+_GETTERS = _FIELDS | _EXTENT
+_ARGUMENTS = ("read", "list", "count", "results", "tensor_class", "parameter_class", "item", "item_size", *_GETTERS)
 _MULTIPLIER = 0x9E3779B97F4A7C15 - (1 << 64)
-ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 class Survey(NamedTuple):
     """An int64 for each tensor."""
 
     layouts: np.ndarray
-    """A hash of its class, type, device, shape and strides, and of whether it has any memory."""
+    """A hash of its class, type, device, shape and strides, and of what `memory` says of it."""
     addresses: np.ndarray
 
 
@@ -35,10 +43,13 @@ def survey(tensors: list[Any]) -> Survey:
 
 
 def _in_python(tensor: Any) -> tuple[int, int]:
-    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
         return 0, 0
-    kind = None if type(tensor) in ORDINARY and tensor.untyped_storage().nbytes() else type(tensor)
-    return hash((kind, tensor.dtype, tensor.device, tensor.shape, tensor.stride())), tensor.data_ptr()
+    address = memory.address(tensor)
+    kind = None if address is not None else type(tensor)
+    return hash(
+        (kind, memory.is_freed(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride())
+    ), address or 0
 
 
 def _mix(name: str, previous: str, word: str) -> str:
@@ -65,8 +76,12 @@ def _item(name: str, index: str, handle_offset: int) -> str:
   %{name}.handle = getelementptr i8, ptr %{name}, i64 {handle_offset}"""
 
 
-def _source(handle_offset: int, strided: int) -> str:
-    """It fills `results` with the layouts, then the addresses, and sets `read` unless it meets anything unusual."""
+def _source(handle_offset: int, keys_offset: int, ordinary_keys: int) -> str:
+    """It fills `results` with the layouts, then the addresses, and sets `read` unless it meets anything unusual.
+
+    That is another class, a storage that is too short, an error, or a dispatch key beyond the ordinary ones. torch has
+    such a key for each way in which a tensor's memory can differ from its values.
+    """
     arguments = "".join(
         f"\n  %{name}.at = getelementptr ptr, ptr %arguments, i64 {place}"
         f"\n  %{name} = load {'i64' if name in ('read', 'count') else 'ptr'}, ptr %{name}.at"
@@ -78,10 +93,13 @@ def _source(handle_offset: int, strided: int) -> str:
         f"\n  call void @llvm.prefetch.p0(ptr %line.{offset}, i32 0, i32 3, i32 1)"
         for offset in range(0, 256, 64)
     )
-    fields, previous = "", "%has_memory.word"
+    calls, failed = "", "0"
+    for name, type in _GETTERS.items():
+        calls += f"{_get(name, type)}\n  %{name}.failed = or i32 {failed}, %{name}.error"
+        failed = f"%{name}.failed"
+    fields, previous = "", str(_MULTIPLIER)
     for name, type in _FIELDS.items():
-        widen = "bitcast" if type == "i64" else "zext"
-        fields += f"{_get(name, type)}\n  %{name}.word = {widen} {type} %{name}.value to i64"
+        fields += f"\n  %{name}.word = {'bitcast' if type == 'i64' else 'zext'} {type} %{name}.value to i64"
         fields, previous = fields + _mix(f"{name}.hash", previous, f"%{name}.word"), f"%{name}.hash"
     return f"""
 define void @survey(ptr %arguments) {{
@@ -99,24 +117,27 @@ check_class:
   %ahead = call i64 @llvm.umin.i64(i64 %further, i64 %final){_item("later", "%ahead", handle_offset)}
   %record_at = select i1 %later.ordinary, ptr %later.handle, ptr %arguments
   %record = load ptr, ptr %record_at{prefetches}{_item("this", "%index", handle_offset)}
-  br i1 %this.ordinary, label %check_layout, label %give_up
-check_layout:{_get("layout", "i32")}
-  %dense = icmp eq i32 %layout.value, {strided}
-  br i1 %dense, label %read_fields, label %give_up
-read_fields:{_get("storage_size", "i64")}
-  %has_memory = icmp ne i64 %storage_size.value, 0
-  %has_memory.word = select i1 %has_memory, i64 {_MULTIPLIER}, i64 {_MULTIPLIER >> 7}
-  {fields}{_get("sizes", "ptr")}{_get("strides", "ptr")}{_get("data_ptr", "i64")}
+  br i1 %this.ordinary, label %check_keys, label %give_up
+check_keys:
+  %this.record = load ptr, ptr %this.handle
+  %keys_at = getelementptr i8, ptr %this.record, i64 {keys_offset}
+  %keys = load i64, ptr %keys_at
+  %other_keys = and i64 %keys, {~ordinary_keys}
+  %plain = icmp eq i64 %other_keys, 0
+  br i1 %plain, label %ask, label %give_up
+ask:{calls}
+  %failed = icmp ne i32 {failed}, 0
+  br i1 %failed, label %give_up, label %read_fields
+read_fields:{fields}
   %address_at = getelementptr i64, ptr %addresses, i64 %index
   store i64 %data_ptr.value, ptr %address_at
   %next_index = add i64 %index, 1
-  %shape_error = or i32 %sizes.error, %strides.error
-  %error = or i32 %shape_error, %data_ptr.error
-  %failed = icmp ne i32 %error, 0
-  br i1 %failed, label %give_up, label %next_dim
+  br label %next_dim
 next_dim:
   %axis = phi i64 [0, %read_fields], [%next_axis, %read_dim]
   %shape_hash = phi i64 [{previous}, %read_fields], [%with_stride, %read_dim]
+  %last = phi i64 [%storage_offset.value, %read_fields], [%further_last, %read_dim]
+  %empty = phi i1 [false, %read_fields], [%now_empty, %read_dim]
   %dims_over = icmp eq i64 %axis, %dim.value
   br i1 %dims_over, label %tensor_read, label %read_dim
 read_dim:
@@ -125,12 +146,22 @@ read_dim:
   %size = load i64, ptr %size_at
   %stride = load i64, ptr %stride_at
   {_mix("with_size", "%shape_hash", "%size")}{_mix("with_stride", "%with_size", "%stride")}
+  %steps = sub i64 %size, 1
+  %span = mul i64 %steps, %stride
+  %further_last = add i64 %last, %span
+  %no_size = icmp eq i64 %size, 0
+  %now_empty = or i1 %empty, %no_size
   %next_axis = add i64 %axis, 1
   br label %next_dim
 tensor_read:
   %layout_at = getelementptr i64, ptr %results, i64 %index
   store i64 %shape_hash, ptr %layout_at
-  br label %next_tensor
+  %element_bytes = call i64 %item_size(i32 %dtype.value)
+  %end = add i64 %last, 1
+  %needed = mul i64 %end, %element_bytes
+  %within = icmp sle i64 %needed, %storage_size.value
+  %fits = or i1 %within, %empty
+  br i1 %fits, label %next_tensor, label %give_up
 done:
   store i64 1, ptr %arguments
   ret void
@@ -140,18 +171,42 @@ give_up:
 """
 
 
+def _may_compile() -> bool:
+    version = ".".join(torch.__version__.split(".")[:2])
+    released = not any(mark in torch.__version__.partition("+")[0] for mark in ("dev", "a", "rc"))
+    switched_off = os.environ.get("SAMESTEP_READ_TENSORS_IN_PYTHON", "") not in ("", "0")
+    usual_python = sys.implementation.name == "cpython" and sys.maxsize > 1 << 32
+    return version in TESTED_VERSIONS and released and usual_python and not switched_off
+
+
+def _offset_of(word: int, address: int, size: int) -> int:
+    """Reads no further than it has to."""
+    return next(at for at in range(0, size, 8) if ctypes.c_uint64.from_address(address + at).value == word)
+
+
 @cache
 def _compiled() -> Callable[[list[Any]], Survey | None] | None:
-    from samestep.kernels.cpu_compiler import Library
-
-    probe = torch.empty(3, 2, device="cpu")[1:]
-    # The C interface takes the address of the word in a Python tensor that points to torch's own record of it.
-    words = list((ctypes.c_size_t * (Tensor.__basicsize__ // 8)).from_address(id(probe)))
+    if not _may_compile():
+        return None
     try:
-        shim = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else torch._C.__file__)
-        functions = [ctypes.pythonapi.PyList_GetItem, *(shim[f"aoti_torch_get_{name}"] for name in _GETTERS)]
-        library = Library(_source(8 * words.index(probe._cdata), shim.aoti_torch_layout_strided()))
-    except (AttributeError, OSError, ValueError):
+        from samestep.kernels.cpu_compiler import Library
+
+        probe = torch.empty(3, 2, device="cpu")[1:]
+        # The C interface takes the address of the word in a Python tensor that points to torch's own record of it.
+        handle_offset = _offset_of(torch_private.implementation_address(probe), id(probe), Tensor.__basicsize__)
+        keys_offset = _offset_of(
+            torch._C._dispatch_keys(probe).raw_repr(), torch_private.implementation_address(probe), 176
+        )
+        names = "CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"
+        ordinary_keys = 0
+        for name in names:
+            ordinary_keys |= torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr()
+        shim = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else torch_private.extension_path())
+        getters = [shim[f"aoti_torch_get_{name}"] for name in _GETTERS]
+        functions = [ctypes.pythonapi.PyList_GetItem, shim.aoti_torch_dtype_element_size, *getters]
+        library = Library(_source(handle_offset, keys_offset, ordinary_keys))
+    except Exception:
+        # Python gives the same answers. If llvmlite is at fault, the kernels will say so.
         return None
     pointers = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions]
     constants = [id(Tensor), id(torch.nn.Parameter), *pointers]
@@ -163,5 +218,4 @@ def _compiled() -> Callable[[list[Any]], Survey | None] | None:
         function(arguments)
         return Survey(results[0], results[1]) if arguments[0] else None
 
-    answer = compiled([probe])
-    return compiled if answer and answer.addresses[0] == probe.data_ptr() else None
+    return compiled

@@ -8,6 +8,11 @@ from functools import cache
 
 import torch
 
+from samestep import torch_private
+
+WORTH_THREADS = 1 << 15
+"""Fewer elements than this are updated sooner than threads are started."""
+
 _forked = False
 
 
@@ -24,7 +29,7 @@ if hasattr(os, "register_at_fork"):
 def _openmp() -> Callable[..., None] | None:
     """The entry to torch's own OpenMP team. A second pool would compete with that one, which spins between ops."""
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = ctypes.CDLL(torch_private.extension_path()).GOMP_parallel
     except (AttributeError, OSError):
         return None
     parallel.argtypes, parallel.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from samestep import torch_private
 from samestep.kernels.kernel import Numbers, proceeds
 from samestep.kernels.rules import Rule
 from samestep.optim import loading, options
@@ -140,7 +141,7 @@ class BaseOptimizer(ProtocolOptimizer):
             self._step(scale, chosen)
         return loss
 
-    @torch._disable_dynamo
+    @torch_private.never_compiled
     def _step(self, scale: Scalar, chosen: list[int]) -> None:
         work = [(index, *self._with_gradients(self.param_groups[index])) for index in chosen]
         if (grad_scale := getattr(self, "grad_scale", None)) is not None:

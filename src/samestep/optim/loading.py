@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from samestep import torch_private
 from samestep.optim import shards
 from samestep.optim.protocol import Group
 from samestep.optim.state import REST, State, Storage
@@ -36,7 +37,7 @@ def load(optimizer: "BaseOptimizer", state_dict: dict[str, Any], overrides: Mapp
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"expected what an optimizer's state_dict() returns, got a {type(state_dict).__name__}")
     state_dict = dict(state_dict)
-    for pre_hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
+    for pre_hook in torch_private.load_pre_hooks(optimizer):
         if (replaced := pre_hook(optimizer, state_dict)) is not None:
             state_dict = replaced
     optimizer._check_overrides(overrides)
@@ -65,7 +66,7 @@ def load(optimizer: "BaseOptimizer", state_dict: dict[str, Any], overrides: Mapp
 
     optimizer.state, optimizer.param_groups = state, groups
     optimizer._forget_plans()
-    for post_hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+    for post_hook in torch_private.load_post_hooks(optimizer):
         post_hook(optimizer)
 
 

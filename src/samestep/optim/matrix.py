@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from samestep import torch_private
 from samestep.optim import division, shards
 from samestep.optim.base import BaseOptimizer
 from samestep.optim.protocol import Group
@@ -66,7 +67,7 @@ class MatrixOptimizer(BaseOptimizer):
             self._check_rows(group, param)
         return super()._with_gradients(group)
 
-    @torch._disable_dynamo
+    @torch_private.never_compiled
     def _step(self, scale: Scalar, chosen: list[int]) -> None:
         with ExitStack() as stack:
             # A step may be called under autocast, which would narrow the products.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from samestep import torch_private
 from samestep.kernels import rules
 from samestep.kernels.kernel import Numbers
 from samestep.kernels.ops import Ops
@@ -43,7 +44,7 @@ def newton_schulz(x: Tensor, coefficients: tuple[float, float, float], steps: in
     a, b, c = coefficients
     dtype, tall = x.dtype, x.shape[1] > x.shape[2]
     # Where bfloat16 products are emulated, float32 ones rounded afterwards are the same and several times faster.
-    emulated = dtype == torch.bfloat16 and x.is_cpu and not torch.cpu._is_avx512_bf16_supported()
+    emulated = dtype == torch.bfloat16 and x.is_cpu and not torch_private.cpu_multiplies_bfloat16()
 
     def rounded(result: Tensor) -> Tensor:
         return result.copy_(result.to(dtype)) if emulated else result

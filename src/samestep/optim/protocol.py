@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from samestep import torch_private
 from samestep.optim import shards
 from samestep.scalars import Scalar
 from samestep.tensors import is_dtensor
@@ -186,7 +187,9 @@ def checked_scale(scale: Scalar) -> Scalar:
 
 def _tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
-        yield from (value._indices(), value._values()) if value.is_sparse else (value,)
+        yield from (
+            (torch_private.sparse_indices(value), torch_private.sparse_values(value)) if value.is_sparse else (value,)
+        )
     elif isinstance(value, Mapping):
         yield from _tensors(list(value.values()))
     elif isinstance(value, list | tuple | set):

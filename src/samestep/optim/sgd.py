@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from samestep import torch_private
 from samestep.kernels import rules
 from samestep.kernels.kernel import Numbers, proceeds
 from samestep.optim import loading, options
@@ -107,8 +108,10 @@ class SGD(BaseOptimizer):
         if grad is None or not grad.is_sparse or group["weight_decay"] or param in self.rows or param.itemsize < 4:
             return False
         go, length = proceeds(scale, factor), (1 if group["maximize"] else -1) * group["lr"] * factor / scale
-        values = torch.where(torch.as_tensor(go), grad._values() * length, 0).to(param.dtype)
-        param.add_(torch.sparse_coo_tensor(grad._indices(), values, grad.shape, check_invariants=False))
+        values = torch.where(torch.as_tensor(go), torch_private.sparse_values(grad) * length, 0).to(param.dtype)
+        param.add_(
+            torch.sparse_coo_tensor(torch_private.sparse_indices(grad), values, grad.shape, check_invariants=False)
+        )
         return True
 
     def _rescale_velocity(self, group: Group) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from samestep import torch_private
 from samestep.optim import kronecker
 from samestep.optim.protocol import Group
 
@@ -52,7 +53,7 @@ def precondition(group: Group, pieces: list[Piece]) -> None:
     )
     direction = _soap_direction(group, batch) if group["soap"] else _shampoo_direction(group, batch)
     for tensors, stack in (*changed, (gradients, direction)):
-        torch._foreach_copy_(tensors, stack.unbind())
+        torch_private.copy_each(tensors, stack.unbind())
 
 
 def drop_non_finite(gradients: list[Tensor]) -> None:
@@ -119,7 +120,7 @@ def _change_basis(batch: Piece, *, first: bool) -> None:
     if batch.m is not None:
         m = kronecker.transformed(batch.m.clone(), (basis.mT for basis in batch.transforms))
         batch.m.copy_(kronecker.transformed(m, bases))
-    torch._foreach_copy_(batch.transforms, bases)
+    torch_private.copy_each(batch.transforms, bases)
 
 
 def _first_order(group: Group, batch: Piece, g: Tensor) -> tuple[Tensor, Tensor]:

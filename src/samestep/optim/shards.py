@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from samestep import torch_private
 from samestep.kernels.gpu_tables import Table
-from samestep.kernels.norm import sum_of_squares
+from samestep.kernels.norm import partial_squares, sum_of_squares, total_squares
 from samestep.tensors import is_dtensor
 
 
 def local(tensor: Any) -> Tensor:
-    return tensor._local_tensor if is_dtensor(tensor) else tensor
+    return torch_private.local_shard(tensor) if is_dtensor(tensor) else tensor
 
 
 def owned(tensor: Any, param: Any, rows: range | None) -> Tensor:
@@ -25,23 +26,21 @@ def owned(tensor: Any, param: Any, rows: range | None) -> Tensor:
             tensor = tensor.redistribute(param.device_mesh, param.placements).to_local()
         return local(tensor)
     if is_dtensor(param):
-        for dim, (offset, length) in enumerate(zip(_offsets(param), local(param).shape, strict=True)):
+        for dim, (offset, length) in enumerate(
+            zip(torch_private.shard_offsets(param), local(param).shape, strict=True)
+        ):
             if length != param.shape[dim]:
                 tensor = tensor.narrow(dim, offset, length)
         return tensor
     return tensor if rows is None or not tensor.dim() else tensor[rows.start : rows.stop]
 
 
-def _offsets(param: Any) -> Sequence[int]:
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    return compute_local_shape_and_global_offset(param.shape, param.device_mesh, param.placements)[1]
-
-
 def first_index(param: Any, rows: range | None) -> int:
     """The index, in the whole parameter, of the first element that this worker holds."""
     if is_dtensor(param):
-        return sum(offset * param.shape[dim + 1 :].numel() for dim, offset in enumerate(_offsets(param)))
+        return sum(
+            offset * param.shape[dim + 1 :].numel() for dim, offset in enumerate(torch_private.shard_offsets(param))
+        )
     return 0 if rows is None else rows.start * param.shape[1:].numel()
 
 
@@ -93,8 +92,8 @@ def squared_grad_norm(params: Sequence[Tensor], backend: str | None = None) -> T
     for param in params:
         if param.grad is not None:
             alike[_sharding_groups(param)].append(owned(param.grad, param, None))
-    totals = [sum_of_squares(shards, backend) for shards in alike.values()]
-    for total, groups in zip(totals, alike, strict=True):
+    parts = [partial_squares(shards, backend) for shards in alike.values()]
+    for part, groups in zip(parts, alike, strict=True):
         for group in groups:
-            dist.all_reduce(total, group=group)
-    return torch.stack([total.to(totals[0].device) for total in totals]).sum()
+            dist.all_reduce(part, group=group)
+    return total_squares(torch.stack([part.to(parts[0].device) for part in parts]).sum(0))

@@ -11,7 +11,8 @@ from torch import Tensor
 from samestep.kernels import rules
 from samestep.kernels.formats import BLOCK, Block, Format, HalfRoot, HalfState, Part, Plain, Split, natural
 from samestep.kernels.kernel import Kernel
-from samestep.kernels.plan import Job, Plan, memory_order
+from samestep.kernels.memory import memory_order
+from samestep.kernels.plan import Job, Plan
 from samestep.optim import shards
 from samestep.tensors import is_dtensor
 
