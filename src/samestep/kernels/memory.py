@@ -34,17 +34,22 @@ def holds_its_values(tensor: Tensor) -> bool:
     return address(tensor) is not None
 
 
+def span(tensor: Tensor) -> int:
+    """The bytes from a strided tensor's first element to the end of its last."""
+    if tensor.is_contiguous() or not tensor.numel():
+        return tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
 def is_freed(tensor: Tensor) -> bool:
     """Whether a strided tensor's storage was resized to less than it needs. torch's own operations would crash too."""
-    if type(tensor) not in ORDINARY or not (end := tensor.numel()):
+    if type(tensor) not in ORDINARY or not (needed := span(tensor)):
         return False
     try:
-        available = tensor.untyped_storage().nbytes()
-    except RuntimeError:  # A wrapper, which has none of its own.
+        return tensor.storage_offset() * tensor.itemsize + needed > tensor.untyped_storage().nbytes()
+    except RuntimeError:  # A wrapper, which has no storage of its own.
         return False
-    if not tensor.is_contiguous():
-        end = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (tensor.storage_offset() + end) * tensor.itemsize > available
 
 
 def plain(tensor: Tensor) -> Tensor:

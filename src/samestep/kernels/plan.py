@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from samestep.kernels.formats import BLOCK
 from samestep.kernels.gpu_tables import Table
 from samestep.kernels.graph import trace
 from samestep.kernels.kernel import Extent, Kernel, Numbers
+from samestep.kernels.overlap import Overlaps, Spans
 from samestep.kernels.survey import Survey, survey
 
 
@@ -62,7 +64,8 @@ class _Route(NamedTuple):
     length: int
     row: int
     in_place: bool
-    written_bytes: int
+    spans: tuple[int, ...]
+    """For each of its slots, the bytes that the tensor covers, negated if it is only read."""
 
 
 _routes: dict[Hashable, _Route] = {}
@@ -74,9 +77,11 @@ def _route(job: Job, tensors: Sequence[Tensor]) -> _Route:
     views = _views(job, tensors)
     first, length = views[0], views[0].numel()
     row = length // len(first) if job.kernel.blocked and length else 0
-    in_place = all(map(_is_dense, views))
-    written_bytes = first.nbytes if in_place and 0 in trace(job.kernel).stores else 0
-    return _Route(first.device, length, row if row % BLOCK else length, in_place, written_bytes)
+    # The step count follows the columns.
+    written = {*trace(job.kernel).stores, len(job.kernel.columns)}
+    spans = [memory.span(view) * memory.holds_its_values(view) for view in views]
+    signed = tuple(span if column in written else -span for column, span in enumerate(spans))
+    return _Route(first.device, length, row if row % BLOCK else length, all(map(_is_dense, views)), signed)
 
 
 def _find_routes(jobs: Sequence[Job], tensors: Sequence[Tensor], layouts: list[int]) -> list[_Route]:
@@ -89,14 +94,12 @@ def _find_routes(jobs: Sequence[Job], tensors: Sequence[Tensor], layouts: list[i
     return routes
 
 
-def _overlapping(spans: list[tuple[int, int, int]]) -> set[int]:
-    """Of (first byte, end, job), the jobs that share memory with an earlier span."""
-    found, reached = set(), 0
-    for begin, end, job in sorted(spans):
-        if begin < reached:
-            found.add(job)
-        reached = max(reached, end)
-    return found
+def _overlaps(jobs: Sequence[Job], routes: list[_Route], addresses: np.ndarray) -> Overlaps:
+    numbers = np.repeat(np.arange(len(jobs)), [len(route.spans) for route in routes])
+    slots = np.fromiter(chain.from_iterable(job.slots for job in jobs), np.int64)
+    spans = np.fromiter(chain.from_iterable(route.spans for route in routes), np.int64)
+    written, read = (Spans(numbers[kept], slots[kept], abs(spans[kept])) for kept in (spans > 0, spans < 0))
+    return Overlaps(written, read, addresses)
 
 
 class _Batch(NamedTuple):
@@ -109,7 +112,7 @@ class _Batch(NamedTuple):
 
 
 class _Single:
-    """A job that runs alone, on the reference or through dense copies of the tensors that are laid out otherwise."""
+    """A job that runs alone and in its turn: it shares memory, needs the reference, or needs dense copies."""
 
     def __init__(self, job: Job, extent: Extent, launch: Any) -> None:
         self._job, self._extent, self._launch = job, extent, launch
@@ -139,12 +142,10 @@ class Plan:
         self._layouts = layouts.tobytes()
         routes = _find_routes(jobs, tensors, layouts.tolist())
 
-        writers = [number for number, route in enumerate(routes) if route.written_bytes]
-        self._written = [jobs[number].slots[0] for number in writers]
-        self._written_slots = np.array(self._written, np.int64)
-        begins = zip(addresses[self._written_slots].tolist(), writers, strict=True)
-        # Parameters that share memory take turns, as they do in torch.
-        sharing = _overlapping([(begin, begin + routes[number].written_bytes, number) for begin, number in begins])
+        self._written = [
+            job.slots[0] for job, route in zip(jobs, routes, strict=True) if route.in_place and route.spans[0] > 0
+        ]
+        self._overlaps = _overlaps(jobs, routes, addresses)
 
         extents = [
             Extent(route.length, route.row, job.start, job.seed) for job, route in zip(jobs, routes, strict=True)
@@ -152,7 +153,7 @@ class Plan:
         alike: dict[tuple[Kernel, torch.device], list[int]] = defaultdict(list)
         singles: dict[int, _Single] = {}
         for number, (job, route) in enumerate(zip(jobs, routes, strict=True)):
-            if route.in_place and number not in sharing:
+            if route.in_place and number not in self._overlaps.jobs:
                 alike[job.kernel, route.device].append(number)
             else:
                 launch = backends.launch(job.kernel, [extents[number]], route.device, backend)
@@ -178,8 +179,7 @@ class Plan:
         if layouts.tobytes() != self._layouts:
             return False
         if addresses.tobytes() != self._addresses.tobytes():
-            # Gradients move all the time, but what is written may have come to overlap.
-            if (addresses != self._addresses)[self._written_slots].any():
+            if not self._overlaps.covers(addresses):
                 return False
             self._bind(addresses)
         return True

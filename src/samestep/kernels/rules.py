@@ -33,9 +33,14 @@ def rule(**properties: Any) -> Callable[[Formula], Rule]:
     return lambda formula: Rule(formula, **properties)
 
 
+def _scaled_gradient(h: Any, x: Values) -> Value:
+    """The unscaled and clipped gradient."""
+    return x["grad"] * (h.factor / h.scale * (1 - 2 * h.maximize))
+
+
 def _gradient(ops: Ops, h: Any, x: Values) -> Value:
-    """The unscaled and clipped gradient, with L2 decay."""
-    g = x["grad"] * (h.factor / h.scale * (1 - 2 * h.maximize))
+    """The same with L2 decay."""
+    g = _scaled_gradient(h, x)
     # Without the test, no decay would still turn an infinite weight into NaN.
     return ops.where(h.l2 != 0, g + h.l2 * x["weight"], g)
 
@@ -52,13 +57,23 @@ def _adam_direction(ops: Ops, h: Any, m: Value, v: Value, length: Value) -> Valu
     return m / (ops.sqrt(v) + h.eps * correction2) * (length * correction2 / correction1)
 
 
-@rule()
-def adam(ops: Ops, h: Any, x: Values) -> Values:
-    new = _moments(h, x, _gradient(ops, h, x))
+def _adam(ops: Ops, h: Any, x: Values, g: Value) -> Values:
+    new = _moments(h, x, g)
     v = new["exp_avg_sq"]
     if "max_exp_avg_sq" in x:
         v = new["max_exp_avg_sq"] = at_least(ops, v, x["max_exp_avg_sq"])
     return new | {"weight": x["weight"] * (1 - h.lr * h.decay) - _adam_direction(ops, h, new["exp_avg"], v, h.lr)}
+
+
+@rule()
+def adam(ops: Ops, h: Any, x: Values) -> Values:
+    return _adam(ops, h, x, _gradient(ops, h, x))
+
+
+@rule()
+def adamw(ops: Ops, h: Any, x: Values) -> Values:
+    """`adam` where there is no L2 decay, which saves three operations for each element."""
+    return _adam(ops, h, x, _scaled_gradient(h, x))
 
 
 def _lamb_update(ops: Ops, h: Any, x: Values) -> Value:
@@ -67,7 +82,7 @@ def _lamb_update(ops: Ops, h: Any, x: Values) -> Value:
 
 @rule(sums=("weight_squares", "update_squares"))
 def lamb_moments(ops: Ops, h: Any, x: Values) -> Values:
-    new = _moments(h, x, _gradient(ops, h, x))
+    new = _moments(h, x, _scaled_gradient(h, x))
     return new | {"weight_squares": x["weight"], "update_squares": _lamb_update(ops, h, x | new)}
 
 

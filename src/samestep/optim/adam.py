@@ -18,7 +18,7 @@ MOMENTS = State("exp_avg"), State("exp_avg_sq", squared=True)
 
 
 def adam_numbers(group: Group, *, decoupled: bool) -> dict[str, Any]:
-    """What the rules `adam`, `lamb_moments` and `lamb_weights` read from a group."""
+    """What the rules `adam`, `adamw`, `lamb_moments` and `lamb_weights` read from a group."""
     return {
         "lr": group["lr"],
         "beta1": group["betas"][0],
@@ -103,7 +103,9 @@ class Adam(BaseOptimizer):
 
     def _update(self, group: Group, params: list[Tensor], grads: list[Tensor], scaling: Numbers) -> None:
         numbers = adam_numbers(group, decoupled=group["decoupled_weight_decay"])
-        self._run(rules.adam, group, params, grads, {**numbers, **scaling})
+        self._run(
+            rules.adamw if group["decoupled_weight_decay"] else rules.adam, group, params, grads, {**numbers, **scaling}
+        )
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from samestep import torch_private
-from samestep.kernels import rules
+from samestep.kernels import memory, rules
 from samestep.kernels.kernel import Numbers
 from samestep.kernels.ops import Ops
 from samestep.optim import division, loading, options, shards
@@ -147,7 +147,7 @@ class Muon(MatrixOptimizer):
     def _update(self, group: Group, params: list[Tensor], grads: list[Tensor], scaling: Numbers) -> None:
         if not group["use_muon"]:
             adamw = adam_numbers(group | {"betas": group["adamw_betas"]}, decoupled=True)
-            self._run(rules.adam, group, params, grads, {**adamw, **scaling})
+            self._run(rules.adamw, group, params, grads, {**adamw, **scaling})
             return
         self._run(muon_momentum, group, params, grads, {"momentum": group["momentum"], **scaling})
         direction = partial(self._direction, group, scaling["factor"] / scaling["scale"])
@@ -175,7 +175,7 @@ class Muon(MatrixOptimizer):
         """This worker's rows of the matrix to orthogonalise."""
         direction = self._read(group, param, MOMENTUM)
         if group["nesterov"]:
-            grad = shards.owned(param.grad, param, None).to(wide_dtype(param))
+            grad = memory.plain(shards.owned(param.grad, param, None)).to(wide_dtype(param))
             direction = (grad * factor).to(direction.dtype).lerp_(direction, group["momentum"])
         return direction.to(group["ns_dtype"])
 

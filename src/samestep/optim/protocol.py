@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samestep import torch_private
+from samestep.kernels import memory
 from samestep.optim import shards
 from samestep.scalars import Scalar
 from samestep.tensors import is_dtensor
@@ -100,8 +101,8 @@ class ProtocolOptimizer(torch.optim.Optimizer):
                 param.grad = torch.zeros_like(param, dtype=param.grad_dtype or param.dtype)
             elif param.grad.layout != torch.strided:
                 param.grad = param.grad.to_dense()
-            elif not param.grad.is_contiguous():
-                param.grad = torch.empty_like(param.grad).copy_(param.grad)
+            else:
+                param.grad = memory.plain(param.grad)
             param.grad.copy_(self._mean(param.grad, workers))
 
     @torch.no_grad()

@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 from samestep import torch_private
 from samestep.kernels import rules
 from samestep.kernels.kernel import Numbers, proceeds
-from samestep.optim import loading, options
+from samestep.optim import loading, options, shards
 from samestep.optim.base import BaseOptimizer
 from samestep.optim.protocol import Group
 from samestep.optim.registry import register
@@ -125,10 +125,23 @@ class SGD(BaseOptimizer):
 
     def _conform(self, group: Group, storage: Storage, *, copy: bool = False) -> None:
         # The count serves to leave a velocity's first gradient undamped. torch keeps none.
-        if storage.stored_format(_VELOCITY) is not None:
-            storage.values.setdefault("step", 1)
-        elif self._states(group):
-            storage.values["step"] = 0
+        values, wanted = storage.values, bool(self._states(group))
+        if "momentum_buffer" in values:
+            values.setdefault("step", 1)
+            # Steps without momentum are counted too, and torch's are not: a count of 0 would not stay true.
+            if (copy or not wanted) and not self.absorbs_gradients and values["step"] == 0:
+                if shards.local(values["momentum_buffer"]).any():
+                    values["step"] = 1
+                else:
+                    for key in _VELOCITY.keys:
+                        values.pop(key, None)
+        if "momentum_buffer" not in values:
+            if copy:
+                # As in torch, only a step creates the velocity.
+                storage.conform((), copy=True)
+                return
+            if wanted:
+                values["step"] = 0
         super()._conform(group, storage, copy=copy)
 
     def _check_group(self, group: Group) -> None:

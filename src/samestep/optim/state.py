@@ -11,7 +11,7 @@ from torch import Tensor
 from samestep.kernels import rules
 from samestep.kernels.formats import BLOCK, Block, Format, HalfRoot, HalfState, Part, Plain, Split, natural
 from samestep.kernels.kernel import Kernel
-from samestep.kernels.memory import memory_order
+from samestep.kernels.memory import is_freed, memory_order
 from samestep.kernels.plan import Job, Plan
 from samestep.optim import shards
 from samestep.tensors import is_dtensor
@@ -170,6 +170,8 @@ class Storage:
                 raise ValueError(
                     f"{key!r} has shape {tuple(tensor.shape)}, but the parameter {tuple(self.weight.shape)}"
                 )
+            if tensor.layout == torch.strided and is_freed(tensor):
+                raise RuntimeError(f"the memory of {key!r} of parameter {self.seed} was freed: restore it first")
             if key == REST:
                 usable = tensor.dtype in _REST_DTYPES.values()
             elif part.per_block or part.dtype == torch.int8:

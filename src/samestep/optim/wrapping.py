@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from samestep.kernels import memory
 from samestep.kernels.kernel import proceeds
 from samestep.optim.protocol import Capabilities, Group, ProtocolOptimizer, checked_scale
 from samestep.scalars import Scalar
@@ -125,7 +126,7 @@ def _multiply(group: Group, factor: float) -> None:
     if factor != 1:
         for param in dict.fromkeys(group["params"]):
             if param.grad is not None:
-                param.grad.mul_(factor)
+                param.grad = memory.plain(param.grad).mul_(factor)
 
 
 def wrap(optimizer: torch.optim.Optimizer) -> ProtocolOptimizer:
