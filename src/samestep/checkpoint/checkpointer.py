@@ -1,23 +1,29 @@
 """A run's checkpoints over time: resuming from the newest whole one, and saving in the background."""
 
 import contextlib
+import shutil
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, TypeVar
 
 from samestep.checkpoint import ray_storage, store
 from samestep.checkpoint.capture import capture
+from samestep.checkpoint.claim import Claim
 from samestep.checkpoint.format import DamagedCheckpointError, Reader
 from samestep.checkpoint.overrides import Values, by_owner, initial_values, record
 from samestep.checkpoint.restore import open_checked, restore
 from samestep.checkpoint.run import Run, checked_extra, on_main, together
 from samestep.checkpoint.signals import StopRequest
-from samestep.checkpoint.writer import Destination, Staging, Write, new_token
+from samestep.checkpoint.staging import Staging
+from samestep.checkpoint.writer import Destination, Write, new_token
 from samestep.reporting import warn
 from samestep.workers.devices import under_ray
+
+T = TypeVar("T")
 
 # How long an error waits for the write in flight before it is shown. The write goes on until the process exits.
 _GRACE_SECONDS = 5.0
@@ -26,7 +32,8 @@ _GRACE_SECONDS = 5.0
 class Checkpointer:
     """Saves `run` and `extra` in `directory` every `every` steps, and keeps the newest `keep` (None: all).
 
-    Every worker builds one and makes the same calls on it, starting with `resume`.
+    Every worker builds one and makes the same calls on it, starting with `resume`. No worker decides anything from
+    what it alone has seen of the disk or the clock: the main one looks and tells the others, or all report.
     """
 
     def __init__(
@@ -49,13 +56,14 @@ class Checkpointer:
         self._overrides: Values = {}
         self._group = self._workers.new_host_group() if self._workers.world_size > 1 else None
         self._thread = futures.ThreadPoolExecutor(1, "samestep-checkpoint")
-        self._pending: list[futures.Future[None]] = []
-        self._staging, self._reserved = Staging(), False
+        self._staging = Staging()
+        self._last_job: list[futures.Future[None]] = []  # Empty until the thread has used the staging memory.
         self._stop = StopRequest(announce=self._workers.is_main)
-        self._token = self._workers.broadcast("engine.checkpoint", new_token())
         self._saved: int | None = None
-        self._lock: IO[str] | None = None
+        # The rest is the main worker's alone.
+        self._claim: Claim | None = None
         self._left: list[int] | None = None
+        self._newest: int | None = None
 
     @property
     def signal(self) -> int:
@@ -66,31 +74,30 @@ class Checkpointer:
         """Claim the directory and load its newest whole checkpoint. False if it has none."""
         resolved = by_owner(overrides, self._run, self._extra)
         try:
-            on_main(self._workers, "engine.checkpoint", self._claim)
-            self._check_shared_disk()
-            reported = (
-                on_main(self._workers, "engine.checkpoint", lambda: ray_storage.fetch(self.directory))
-                if under_ray()
-                else None
-            )
+            self._on_main(lambda: store.check_run_directory(self.directory))
+            self._on_main(self._take_claim)
+            self._check_disk()
+            reported = self._on_main(lambda: ray_storage.fetch(self.directory)) if under_ray() else None
             reader, damaged = self._newest_whole()
             if reader is None:
                 return False
             restore(self._run, reader, self._extra, resolved, self._starting_values)
-            on_main(self._workers, "engine.checkpoint", lambda: self._set_aside(damaged, reader.directory))
+            self._on_main(lambda: self._set_aside(damaged, reader.directory))
         except BaseException:
             self._release()
             raise
-        self._saved = int(reader.directory.name.removeprefix("step-"))
         self._carry_on(reader.manifest, resolved)
-        if under_ray() and reported != self._saved:
-            self._pending.append(ray_storage.report(reader.directory, self._saved, self._workers.is_main, lambda: None))
+        if reader.directory != self.directory:
+            self._saved = int(reader.directory.name.removeprefix("step-"))
+            if under_ray() and reported != self._saved:
+                upload = ray_storage.report(reader.directory, self._saved, self._workers.is_main, lambda: None)
+                self._run.writes.append(upload)
         return True
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Held around the training loop: turns SIGTERM and Ctrl-C into `signal`, and lets the last write finish."""
-        on_main(self._workers, "engine.steps", self._claim)
+        on_main(self._workers, "engine.steps", self._take_claim)
         try:
             with self._stop.listening():
                 try:
@@ -99,7 +106,7 @@ class Checkpointer:
                     self.wait()
                     raise
                 except BaseException:
-                    futures.wait(self._pending, timeout=_GRACE_SECONDS)
+                    futures.wait(self._run.writes, timeout=_GRACE_SECONDS)
                     raise
                 self.wait()
         except GeneratorExit:
@@ -107,107 +114,130 @@ class Checkpointer:
                 signal.raise_signal(self.signal)
             raise
         finally:
-            if all(future.done() for future in self._pending):
+            if all(future.done() for future in self._run.writes):
                 self._release()
-        if self.signal:  # It came during the last save.
-            raise SystemExit(128 + self.signal)
+        if late := max(self._workers.exchange("the end of engine.steps", self.signal)):  # It came during the last save.
+            raise SystemExit(128 + late)
 
     def after_step(self, steps_done: int) -> None:
         """Raise the error of a write that has failed, and save if it is time to."""
-        if self._pending and (self._pending[0].done() and self._pending[0].exception()):
-            self.wait()
         self._saved = None
         if self._every is not None and steps_done % self._every == 0:
             self.save(steps_done)
-        elif self._every is not None and not self._reserved:
+        elif self._run.writes:
+            self._look_at_write()
+        elif self._every is not None and not self._last_job:
             # The optimizers have state by now. Parts and extra are left out, since asking for theirs may be collective.
             tensors = capture(replace(self._run, parts={}), {}).to_write()
-            self._pending.append(self._thread.submit(self._staging.reserve, tensors))
-        self._reserved = True
+            # If this fails, the save tries again, and all workers hear of it then.
+            self._last_job = [self._thread.submit(self._staging.reserve, tensors)]
 
     def save(self, steps_done: int) -> None:
         """Copy the state now and write it in the background, unless this step is saved already."""
         if steps_done == self._saved:
             return
         self.wait()
-        destination = Destination(self.directory / store.step_name(steps_done), self.directory, self._token)
+        futures.wait(self._last_job)
         header = {"step": steps_done, "starting_values": self._starting_values, "overrides": self._overrides}
-        if destination.path.exists():  # Its files must keep their names until the new ones are whole.
-            destination.token = self._workers.broadcast("saving a checkpoint", new_token())
-        write = Write(self._run, capture(self._run, self._extra), self._staging, header)
-        written = self._thread.submit(self._finish, write, destination, steps_done)
-        self._pending.append(written)
-        self._saved = steps_done
+
+        def stage() -> Write:
+            return Write(self._run, capture(self._run, self._extra), self._staging, header)
+
+        write = together(self._workers, "saving a checkpoint", stage)
+        # A new one each time: if this step was saved before, those files must stay until the new ones are whole.
+        token = self._workers.broadcast("saving a checkpoint", new_token())
+        destination = Destination(self.directory / store.step_name(steps_done), self.directory, token)
+        commit = partial(self._commit, destination, steps_done)
+        written = self._thread.submit(write.finish, destination, self._group, commit)
+        self._run.writes.append(written)
+        self._saved, self._last_job = steps_done, [written]
         if under_ray():
-            self._pending.append(
-                ray_storage.report(destination.path, steps_done, self._workers.is_main, written.result)
-            )
+            upload = ray_storage.report(destination.path, steps_done, self._workers.is_main, written.result)
+            self._run.writes.append(upload)
 
     def wait(self) -> None:
         """Block until the write in flight is whole, and raise its error if it failed."""
-        futures.wait(self._pending)
-        pending, self._pending = self._pending, []
+        futures.wait(self._run.writes)
+        pending, self._run.writes = self._run.writes, []
         for future in pending:
             if (error := future.exception()) is not None:
                 self._saved = None
                 raise error
 
-    def _finish(self, write: Write, destination: Destination, step: int) -> None:
-        write.finish(destination, self._group)
-        if not self._workers.is_main:
-            return
-        # The script has loaded an earlier checkpoint and gone on from there, so a resume must not take these.
-        for path in (path for later, path in store.checkpoints(self.directory).items() if later > step):
-            store.set_aside(path, "abandoned")
+    def _on_main(self, action: Callable[[], T]) -> T:
+        return on_main(self._workers, "engine.checkpoint", action)
+
+    def _look_at_write(self) -> None:
+        """Take the outcome of the write in flight if there is one. All workers do so after the same step."""
+        done = [future for future in self._run.writes if future.done()]
+        own = (len(done) == len(self._run.writes), any(future.exception() for future in done))
+        reports = self._workers.exchange("writing a checkpoint", own)
+        if all(finished for finished, _ in reports) or any(failed for _, failed in reports):
+            self.wait()
+
+    def _commit(self, destination: Destination, step: int) -> None:
+        """On the main worker's writing thread: publish a checkpoint, and clear away those that it supersedes."""
+        if self._claim is not None:
+            self._claim.check()
+        destination.publish(read_back=self._newest is None)
+        # If the script has loaded an earlier checkpoint and gone on from there, a resume must not take the later ones.
+        if self._newest is None or self._newest > step:
+            for path in store.checkpoints(self.directory, after=step).values():
+                store.set_aside(path, "abandoned")
+        self._newest = step
         if self._keep is not None:
             store.prune(self.directory, step, self._keep)
 
-    def _claim(self) -> None:
-        if self._lock is not None:
+    def _take_claim(self) -> None:
+        if self._claim is not None:
             return
         self.directory.mkdir(parents=True, exist_ok=True)
-        self._lock = store.lock(self.directory)
-        if self._left is not None and self._left != list(store.checkpoints(self.directory)):
-            self._lock.close()
-            self._lock = None
+        claim = Claim(self.directory)
+        if self._left is not None and self._left != store.named_steps(self.directory):
+            claim.release()
             raise RuntimeError(f"another run has changed {self.directory} since this one's last step: start again")
+        self._claim = claim
         store.remove_partials(self.directory, r"step-\d+")
 
     def _release(self) -> None:
         """Let go of the directory between loops, so that a process which lives on does not hold it for ever."""
-        if self._lock is not None:
-            with self._lock, contextlib.suppress(OSError):
-                self._left = list(store.checkpoints(self.directory))
-            self._lock = None
+        if self._claim is not None:
+            with contextlib.suppress(OSError):
+                self._left = store.named_steps(self.directory)
+            self._claim.release()
+            self._claim = None
 
-    def _check_shared_disk(self) -> None:
-        probe = Destination(self.directory / store.step_name(0), self.directory, self._token).partial
+    def _check_disk(self) -> None:
+        """Refuse a directory that some worker does not see, or on which the first save would fail."""
+        token = self._workers.broadcast("engine.checkpoint", new_token())
+        probe = Destination(self.directory / store.step_name(0), self.directory, token).partial
 
         def look() -> None:
-            if not store.becomes_visible(probe):
+            if self._workers.is_main:
+                store.try_out(self.directory, probe)
+            elif not store.becomes_visible(probe):
                 raise RuntimeError(
                     f"worker {self._workers.rank} does not see the main worker's checkpoint directory at "
                     f"{self.directory}: give all workers one directory on a shared disk"
                 )
 
-        on_main(self._workers, "engine.checkpoint", probe.mkdir)
+        self._on_main(probe.mkdir)
         try:
             together(self._workers, "engine.checkpoint", look)
         finally:
             if self._workers.is_main:
-                probe.rmdir()
+                shutil.rmtree(probe, ignore_errors=True)
 
     def _newest_whole(self) -> tuple[Reader | None, dict[Path, str]]:
         """The newest checkpoint that passes its checks, and what is wrong with each newer one."""
         damaged: dict[Path, str] = {}
-        for name in on_main(
-            self._workers,
-            "engine.checkpoint",
-            lambda: [path.name for path in store.checkpoints(self.directory).values()],
-        )[::-1]:
+        steps_done = self._run.steps_done
+        for name in self._on_main(lambda: store.to_resume_from(self.directory, steps_done)):
             try:
                 return open_checked(self._workers, self.directory / name), damaged
             except DamagedCheckpointError as error:
+                if name == ".":  # It cannot be set aside.
+                    raise
                 damaged[self.directory / name] = str(error)
         if damaged:
             raise DamagedCheckpointError(

@@ -1,5 +1,7 @@
 """The files of one checkpoint: a JSON manifest, and one safetensors file of slices for each worker."""
 
+import contextlib
+import errno
 import json
 import os
 import re
@@ -22,6 +24,8 @@ MANIFEST = "manifest.json"
 MANIFEST_BYTES = 2**28
 MANIFEST_DEPTH = 4 * MAX_DEPTH + 16  # A level of a value takes up to four of JSON, below the manifest's own.
 DATA_FILE = re.compile(r"worker-\d+-[0-9a-f]{8}\.safetensors")
+# How CIFS and FUSE mounts say that they have no such operation. A failing or full disk says something else.
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EBADF, errno.EISDIR)
 
 
 class DamagedCheckpointError(ValueError):
@@ -38,14 +42,27 @@ def checksum(tensor: Tensor) -> int:
 
 
 def sync(path: Path) -> None:
-    """Make a file's bytes, or a directory's names, survive a power cut."""
-    if os.name == "nt" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    """Make a file's bytes, or a directory's names, survive a power cut, where the file system can."""
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def map_tensors(file: Path) -> Any:
+    """Open a safetensors file for reading."""
+    try:
+        os.fspath(file).encode()
+    except UnicodeEncodeError:
+        # safetensors takes only UTF-8 paths, and a descriptor's path is one.
+        with file.open("rb") as stream:
+            return safe_open(f"/dev/fd/{stream.fileno()}", framework="pt")
+    return safe_open(file, framework="pt")
 
 
 def write_tensors(file: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
@@ -58,7 +75,8 @@ def write_tensors(file: Path, tensors: dict[str, Tensor], metadata: dict[str, st
             raise
         raise OSError(int(code[1]), os.strerror(int(code[1])), str(file)) from None
     # safetensors makes its files private; whoever may read the directory should be able to read them.
-    file.chmod(file.parent.stat().st_mode & 0o664)
+    with contextlib.suppress(OSError):  # Some mounts have one mode for all files.
+        file.chmod(file.parent.stat().st_mode & 0o664)
     sync(file)
 
 
@@ -161,7 +179,7 @@ class Reader:
         if found != size:
             raise DamagedCheckpointError.at(file, f"it has {found} bytes instead of {size}")
         try:
-            return safe_open(file, framework="pt")
+            return map_tensors(file)
         except SafetensorError as error:
             raise DamagedCheckpointError.at(file, f"its header cannot be read ({error})") from None
 
@@ -177,6 +195,12 @@ class Reader:
         if tensor.dtype != dtype or list(tensor.shape) != ([piece["rows"], *shape[1:]] if shape else []):
             raise DamagedCheckpointError.at(self.directory / piece["file"], f"{name} has the wrong type or shape")
         return tensor
+
+    def check_headers(self) -> None:
+        """Raise unless each slice is in its file, with the right type and shape. This reads none of their bytes."""
+        for name, entry in self.tensors.items():
+            for piece in entry["slices"]:
+                self._slice(name, piece)
 
     def verify(self, names: Iterable[str]) -> None:
         """Raise unless every slice of these tensors matches its checksum."""

@@ -1,5 +1,6 @@
 """Checkpoints to and from Ray Train's storage. Ray is imported only inside one of its workers."""
 
+import json
 import re
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -7,9 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from samestep.checkpoint import store
+from samestep.checkpoint.format import FORMAT, MANIFEST
 from samestep.checkpoint.writer import Destination, new_token
 
-_REPORTED = re.compile(r"(step-(\d{8,}))-[0-9a-f]{8}")
+
+def _step_of(checkpoint: Any) -> int | None:
+    """The step of one of Ray's checkpoints, if `report` gave it to Ray."""
+    import ray.train
+
+    if hasattr(ray.train, "CheckpointUploadMode"):
+        match = re.fullmatch(r"step-(\d{8,})-[0-9a-f]{8}", Path(checkpoint.path).name)
+        return None if match is None else int(match[1])
+    # Ray Train v1 chooses the names itself, so only the manifest tells.
+    try:
+        with checkpoint.filesystem.open_input_stream(f"{checkpoint.path}/{MANIFEST}") as stream:
+            manifest = json.loads(stream.read())
+    except (FileNotFoundError, ValueError):
+        return None
+    return manifest["step"] if isinstance(manifest, dict) and manifest.get("format") == FORMAT else None
 
 
 def fetch(directory: Path) -> int | None:
@@ -17,27 +33,30 @@ def fetch(directory: Path) -> int | None:
     import ray.train
 
     checkpoint = ray.train.get_checkpoint()
-    match = _REPORTED.fullmatch(Path(checkpoint.path).name) if checkpoint else None
-    if match is None:
+    step = _step_of(checkpoint) if checkpoint else None
+    if step is None:
         return None
-    destination = Destination(directory / match[1], directory, new_token())
+    destination = Destination(directory / store.step_name(step), directory, new_token())
     if not store.is_checkpoint(destination.path):
         checkpoint.to_directory(destination.partial)
-        store.publish(destination.partial, destination.path)
-    return int(match[2])
+        destination.publish(read_back=False)
+    return step
 
 
 def report(path: Path, step: int, is_main: bool, wait_until_written: Callable[[], Any]) -> "Future[None]":
     """Report the checkpoint that is being written to `path`. Returns a future of its upload.
 
     `ray.train.report` is a barrier that the script may also call, so every worker calls it here, in the training
-    thread. Only the upload waits for the write.
+    thread. Only the upload waits for the write, except in Ray Train v1, which cannot upload in the background.
     """
     import ray.train
 
     uploaded: Future[None] = Future()
-    if not is_main:
-        ray.train.report({"step": step})
+    in_background = hasattr(ray.train, "CheckpointUploadMode")
+    if not in_background:
+        wait_until_written()
+    if not (is_main and in_background):
+        ray.train.report({"step": step}, checkpoint=ray.train.Checkpoint.from_directory(path) if is_main else None)
         uploaded.set_result(None)
         return uploaded
     storage = ray.train.get_context().get_storage()

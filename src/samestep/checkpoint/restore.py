@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from concurrent import futures
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,9 @@ def open_checked(workers: Workers, path: Path, *, models_only: bool = False) -> 
     """Open a checkpoint on every worker, each checking its share of the checksums."""
 
     def check() -> Reader:
+        # The main worker has found it, and another that called it damaged would have it set aside.
+        if not store.becomes_visible(path):
+            raise FileNotFoundError(f"worker {workers.rank} does not see {path}: keep checkpoints on a shared disk")
         reader = Reader(path)
         names = [name for name in reader.tensors if not models_only or not name.startswith("optimizers/")]
         reader.verify(names[workers.rank :: workers.world_size])
@@ -216,6 +220,7 @@ def load(
         raise ValueError("models_only=True loads nothing but weights and buffers: leave out extra and overrides")
     objects = checked_extra(extra)
     resolved = by_owner(overrides, run, objects)
+    futures.wait(run.writes)  # Or the disk's speed would decide which checkpoint is the newest.
     reader = open_checked(
         run.workers, on_main(run.workers, "engine.load", lambda: store.locate(path)), models_only=models_only
     )

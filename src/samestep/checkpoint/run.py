@@ -1,6 +1,7 @@
 """What a checkpoint is taken of."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar, cast
 
@@ -46,6 +47,12 @@ class Run:
     """False if each worker trains weights of its own."""
     adopt: Callable[[Optimizer], None] = lambda optimizer: None
     """Tells the engine that an optimizer has gained parameters, so that `rows` covers them."""
+    writes: list[Future[None]] = field(default_factory=list)
+    """The background work of the latest save, until its outcome has been taken."""
+
+    @property
+    def steps_done(self) -> int:
+        return self.parts["progress"].state_dict()["step"] if "progress" in self.parts else 0
 
 
 def checked_extra(extra: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -86,12 +93,19 @@ def portable(error: Exception) -> Exception:
 
 
 def together(workers: Workers, call: str, action: Callable[[], T]) -> T:
-    """Run `action` on every worker. If it raises on any, raise on all, so that none is left waiting."""
+    """Run `action` on every worker. If it raises on any, raise on all, so that none is left waiting.
+
+    All raise the same type of error, so that they all handle it alike.
+    """
     try:
         result = action()
     except Exception as error:
-        workers.exchange(call, portable(error))
-        raise
+        sent = portable(error)
+        rank, first = next(each for each in enumerate(workers.exchange(call, sent)) if each[1] is not None)
+        if type(first) is type(sent):
+            raise
+        first.add_note(f"(raised on worker {rank})")
+        raise first from error
     for rank, failure in enumerate(workers.exchange(call, None)):
         if failure is not None:
             failure.add_note(f"(raised on worker {rank})")

@@ -7,17 +7,26 @@ import os
 import re
 import shutil
 import time
+from datetime import datetime
 from pathlib import Path
-from typing import IO
 
-from samestep.checkpoint.format import DATA_FILE, FORMAT, MANIFEST, sync
-from samestep.reporting import warn
+import torch
+from safetensors import SafetensorError
 
-LOCK_FILE = ".samestep-lock"
+from samestep.checkpoint.format import (
+    DATA_FILE,
+    FORMAT,
+    MANIFEST,
+    DamagedCheckpointError,
+    map_tensors,
+    read_manifest,
+    sync,
+    write_tensors,
+)
+
 PARTIAL_PREFIX = ".samestep-partial-"
 _STEP = re.compile(r"step-(\d{8,})")
-# A run that is being restarted may find its predecessor still on the way out.
-_LOCK_PATIENCE = 2.0
+_SCHEME = re.compile(r"[A-Za-z][\w+.:-]+:")
 _VISIBILITY_PATIENCE = 5.0
 
 StrPath = str | os.PathLike[str]
@@ -25,9 +34,15 @@ StrPath = str | os.PathLike[str]
 
 def absolute(path: StrPath) -> Path:
     """`path` with `~` expanded, unaffected by a later change of the working directory."""
-    if re.match(r"\w{2,}://", str(path)):
-        raise ValueError(f"checkpoints are written to a mounted file system, not to a URL: {path}")
-    return Path(path).expanduser().absolute()
+    result = Path(path).expanduser().absolute()
+    # Path turns s3://bucket into s3:/bucket, and resolve() puts the working directory before that.
+    was_url = any(_SCHEME.fullmatch(level.name) and not level.exists() for level in result.parents)
+    if was_url or re.match(rf"{_SCHEME.pattern}/", os.fspath(path)):
+        raise ValueError(
+            f"checkpoints are written to a mounted file system, not to a URL: {path}. "
+            "If this is a local directory, create it and give its absolute path"
+        )
+    return result
 
 
 def step_name(step: int) -> str:
@@ -52,21 +67,53 @@ def is_checkpoint(path: Path) -> bool:
         return False
 
 
-def checkpoints(directory: Path) -> dict[int, Path]:
+def named_steps(directory: Path) -> list[int]:
+    """The steps, in order, for which `directory` has a checkpoint's name. It looks inside none of them."""
+    matches = map(_STEP.fullmatch, os.listdir(directory))
+    return sorted(int(match[1]) for match in matches if match and match[0] == step_name(int(match[1])))
+
+
+def checkpoints(directory: Path, after: int = -1) -> dict[int, Path]:
     """The checkpoints in a run's directory by step, oldest first."""
-    named = ((_STEP.fullmatch(path.name), path) for path in directory.iterdir())
-    return dict(sorted((int(match[1]), path) for match, path in named if match and is_checkpoint(path)))
+    paths = {step: directory / step_name(step) for step in named_steps(directory) if step > after}
+    return {step: path for step, path in paths.items() if is_checkpoint(path)}
+
+
+def _written(path: Path) -> datetime:
+    return datetime.fromisoformat(read_manifest(path)["created"])
 
 
 def locate(path: StrPath) -> Path:
-    """`path` if it is a checkpoint, or the newest checkpoint in it if it is a run's directory."""
+    """`path` if it is a checkpoint, or the newest in it if it is a run's directory. If both: the later written."""
     path = absolute(path)
-    if is_checkpoint(path):
-        return path
-    if path.is_dir() and (found := checkpoints(path)):
-        return found[max(found)]
-    problem = "is not a samestep checkpoint or a directory of them" if path.exists() else "does not exist"
-    raise FileNotFoundError(f"{path} {problem}")
+    found = checkpoints(path) if path.is_dir() else {}
+    if not found:
+        if is_checkpoint(path):
+            return path
+        problem = "is not a samestep checkpoint or a directory of them" if path.exists() else "does not exist"
+        raise FileNotFoundError(f"{path} {problem}")
+    newest = found[max(found)]
+    return path if is_checkpoint(path) and _written(path) > _written(newest) else newest
+
+
+def to_resume_from(directory: Path, steps_done: int) -> list[str]:
+    """The names of a run's checkpoints, newest first. "." is one if `save` wrote it last, and at a later step."""
+    found = checkpoints(directory)
+    names = [path.name for path in reversed(found.values())]
+    with contextlib.suppress(DamagedCheckpointError):
+        is_ahead = is_checkpoint(directory) and (read_manifest(directory)["step"] or 0) > max([steps_done, *found])
+        if is_ahead and locate(directory) == directory:
+            return [".", *names]
+    return names
+
+
+def check_run_directory(directory: Path) -> None:
+    """Raise if `directory` is one of a run's checkpoints, which that run may delete."""
+    if _STEP.fullmatch(directory.name) and is_checkpoint(directory) and not named_steps(directory):
+        raise ValueError(
+            f"{directory} is one checkpoint, not a run's directory. To go on with that run, give engine.checkpoint "
+            f"{directory.parent}; to go back to this step, then call engine.load on it"
+        )
 
 
 def check_destination(path: Path) -> None:
@@ -134,20 +181,20 @@ def becomes_visible(path: Path) -> bool:
     return True
 
 
-def lock(directory: Path) -> IO[str]:
-    """Claim `directory` for this process, until the returned file is closed or the process dies."""
-    file = (directory / LOCK_FILE).open("a")
-    deadline = time.monotonic() + _LOCK_PATIENCE
-    while True:
-        try:
-            # Unlike flock, this lock does not pass to forked loader processes, which outlive a killed worker.
-            os.lockf(file.fileno(), os.F_TLOCK, 0)
-            return file
-        except (OSError, AttributeError) as error:
-            if getattr(error, "errno", None) not in (errno.EACCES, errno.EAGAIN):
-                warn(f"{directory} cannot be locked, so a second run on it would go unnoticed")
-                return file
-        if time.monotonic() > deadline:
-            file.close()
-            raise RuntimeError(f"another run is using {directory}: stop it, or give this run a directory of its own")
-        time.sleep(0.1)
+def try_out(directory: Path, scratch: Path) -> None:
+    """Do in the empty directory `scratch` what a save and a load do, and refuse `directory` if it cannot."""
+    try:
+        (scratch / "a").mkdir()
+        for name in ("new", "old"):
+            write_tensors(scratch / "a" / name, {name: torch.zeros(1, device="cpu")})
+        (scratch / "a/new").replace(scratch / "a/old")
+        sync(scratch / "a")
+        (scratch / "a").rename(scratch / "b")
+        map_tensors(scratch / "b/old").get_tensor("new")
+    except (OSError, RuntimeError, SafetensorError) as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            return  # The run can still load, and there may be room by its first save.
+        raise OSError(
+            f"{directory} cannot hold checkpoints, which need files that can be written, renamed and mapped into "
+            f"memory ({error}): choose a directory on another file system"
+        ) from error

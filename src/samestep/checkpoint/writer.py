@@ -4,20 +4,19 @@ import datetime
 import re
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from samestep.checkpoint import store
 from samestep.checkpoint.capture import Snapshot, capture
-from samestep.checkpoint.format import check_coverage, write_manifest, write_slices
+from samestep.checkpoint.format import Reader, check_coverage, write_manifest, write_slices
 from samestep.checkpoint.overrides import fixed_values
 from samestep.checkpoint.run import Run, checked_extra, on_main, portable, together
+from samestep.checkpoint.staging import Staging
 from samestep.checkpoint.tree import dtype_name
 from samestep.tensors import row_count
 
@@ -37,37 +36,16 @@ class Destination:
     def file(self, rank: int) -> Path:
         return self.partial / f"worker-{rank}-{self.token}.safetensors"
 
+    def publish(self, *, read_back: bool) -> None:
+        """Make the written files the checkpoint. With `read_back`, only once a load has been able to open them."""
+        if read_back:
+            Reader(self.partial).check_headers()
+        store.publish(self.partial, self.path)
+
 
 def new_token() -> str:
     """Eight hex digits that owe nothing to the run's seed."""
     return secrets.token_hex(4)
-
-
-class Staging:
-    """Host copies of the tensors being saved, kept from one save to the next: fresh memory is several times slower."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[str, Tensor] = {}
-
-    def reserve(self, tensors: dict[str, Tensor]) -> None:
-        """Have the memory for these tensors in place before the first save needs it."""
-        self._buffers = {name: self._buffer(name, tensor).zero_() for name, tensor in tensors.items()}
-
-    def copy(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Contiguous copies, valid until the next call."""
-        self._buffers = {name: self._buffer(name, tensor) for name, tensor in tensors.items()}
-        for name, tensor in tensors.items():
-            self._buffers[name].copy_(tensor, non_blocking=tensor.is_cuda)
-        for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
-            torch.cuda.synchronize(device)
-        return self._buffers
-
-    def _buffer(self, name: str, like: Tensor) -> Tensor:
-        buffer = self._buffers.pop(name, None)
-        if buffer is not None and buffer.shape == like.shape and buffer.dtype == like.dtype:
-            return buffer
-        with torch.inference_mode(False):
-            return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
 
 
 class Write:
@@ -77,7 +55,7 @@ class Write:
         self._rank, self._world_size = run.workers.rank, run.workers.world_size
         self._tensors = staging.copy(snapshot.to_write())
         self._header = {
-            "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds"),
             "world_size": self._world_size,
             "settings": dict(run.settings),
             **header,
@@ -107,13 +85,13 @@ class Write:
         except Exception as error:
             return portable(error)
 
-    def finish(self, destination: Destination, group: dist.ProcessGroup | None) -> None:
-        """Write, and publish once every worker in `group` has. All workers return, or all raise."""
+    def finish(self, destination: Destination, group: dist.ProcessGroup | None, commit: Callable[[], None]) -> None:
+        """Write, and once every worker in `group` has, let the main one `commit`. All return, or all raise."""
         reports: list[Any] = [self.write_file(destination)]
         if self._world_size > 1:
             mine, reports = reports[0], [None] * self._world_size
             dist.gather_object(mine, reports if self._rank == 0 else None, dst=0, group=group)
-        outcome = [self._publish(destination, reports) if self._rank == 0 else None]
+        outcome = [self._publish(destination, reports, commit) if self._rank == 0 else None]
         if self._world_size > 1:
             dist.broadcast_object_list(outcome, src=0, group=group)
         if isinstance(error := outcome[0], OSError) and error.errno:
@@ -122,7 +100,7 @@ class Write:
         if error is not None:
             raise RuntimeError(f"could not save {destination.path}: {error}") from error
 
-    def _publish(self, destination: Destination, reports: list[Any]) -> Exception | None:
+    def _publish(self, destination: Destination, reports: list[Any], commit: Callable[[], None]) -> Exception | None:
         try:
             for rank, report in enumerate(reports):
                 if isinstance(report, Exception):
@@ -130,7 +108,7 @@ class Write:
                 if not store.becomes_visible(destination.file(rank)):
                     raise RuntimeError(f"worker {rank} does not see the same directory: save to a shared disk")
             write_manifest(destination.partial, {**self._header, **_merge(reports)})
-            store.publish(destination.partial, destination.path)
+            commit()
         except Exception as error:
             shutil.rmtree(destination.partial, ignore_errors=True)
             return portable(error)
@@ -171,8 +149,7 @@ def save(run: Run, path: store.StrPath, extra: Mapping[str, Any] | None = None) 
 
     def stage() -> Write:
         objects = checked_extra(extra)
-        step = run.parts["progress"].state_dict().get("step") if "progress" in run.parts else None
-        header = {"step": step, "starting_values": fixed_values(run, objects), "overrides": {}}
+        header = {"step": run.steps_done, "starting_values": fixed_values(run, objects), "overrides": {}}
         return Write(run, capture(run, objects), Staging(), header)
 
     def choose() -> Destination:
@@ -185,6 +162,6 @@ def save(run: Run, path: store.StrPath, extra: Mapping[str, Any] | None = None) 
         return Destination(target, parent, new_token())
 
     write = together(run.workers, "engine.save", stage)
-    write.finish(
-        on_main(run.workers, "engine.save", choose), run.workers.host_group if run.workers.world_size > 1 else None
-    )
+    destination = on_main(run.workers, "engine.save", choose)
+    group = run.workers.host_group if run.workers.world_size > 1 else None
+    write.finish(destination, group, lambda: destination.publish(read_back=True))
