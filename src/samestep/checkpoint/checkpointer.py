@@ -84,7 +84,7 @@ class Checkpointer:
             restore(self._run, reader, self._extra, resolved, self._starting_values)
             self._on_main(lambda: self._set_aside(damaged, reader.directory))
         except BaseException:
-            self._release()
+            self.release()
             raise
         self._carry_on(reader.manifest, resolved)
         if reader.directory != self.directory:
@@ -97,32 +97,54 @@ class Checkpointer:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Held around the training loop: turns SIGTERM and Ctrl-C into `signal`, and lets the last write finish."""
-        on_main(self._workers, "engine.steps", self._take_claim)
+        self.claim()
+        self.listen()
         try:
-            with self._stop.listening():
-                try:
-                    yield
-                except (GeneratorExit, SystemExit):
-                    self.wait()
-                    raise
-                except BaseException:
-                    futures.wait(self._run.writes, timeout=_GRACE_SECONDS)
-                    raise
-                self.wait()
-        except GeneratorExit:
-            if self.signal:  # The script left the loop before the request could be met, so it gets the signal back.
-                signal.raise_signal(self.signal)
+            yield
+            self.wait()
+        except (GeneratorExit, SystemExit) as leaving:
+            self.wait()
+            if isinstance(leaving, GeneratorExit) and (pending := self.stop_listening()):
+                signal.raise_signal(pending)  # The script left before the request could be met, so it gets it back.
+            raise
+        except BaseException:
+            futures.wait(self._run.writes, timeout=_GRACE_SECONDS)
             raise
         finally:
-            if all(future.done() for future in self._run.writes):
-                self._release()
-        if late := max(self._workers.exchange("the end of engine.steps", self.signal)):  # It came during the last save.
+            pending = self.stop_listening()
+            self.release()
+        if late := max(self._workers.exchange("the end of engine.steps", pending)):  # It came during the last save.
             raise SystemExit(128 + late)
 
+    def claim(self) -> None:
+        """Take the directory for a loop. All workers call this together."""
+        on_main(self._workers, "engine.steps", self._take_claim)
+
+    def release(self) -> None:
+        """Let go of the directory unless a write is in flight, so that a process which lives on does not hold it."""
+        if self._claim is not None and all(future.done() for future in self._run.writes):
+            with contextlib.suppress(OSError):
+                self._left = store.named_steps(self.directory)
+            with contextlib.suppress(OSError):
+                self._claim.release()
+            self._claim = None
+
+    def listen(self) -> None:
+        """From now on, SIGTERM and Ctrl-C only set `signal`."""
+        self._stop.listen()
+
+    def stop_listening(self) -> int:
+        """Give the signals back to the script. Returns `signal`, and forgets it."""
+        return self._stop.stop_listening()
+
+    def saves_after(self, steps_done: int) -> bool:
+        """Whether `after_step` saves once this many steps are done."""
+        return self._every is not None and steps_done % self._every == 0
+
     def after_step(self, steps_done: int) -> None:
-        """Raise the error of a write that has failed, and save if it is time to."""
+        """Raise the error of a write that has failed, and save if it is time to. All workers call this together."""
         self._saved = None
-        if self._every is not None and steps_done % self._every == 0:
+        if self.saves_after(steps_done):
             self.save(steps_done)
         elif self._run.writes:
             self._look_at_write()
@@ -198,14 +220,6 @@ class Checkpointer:
             raise RuntimeError(f"another run has changed {self.directory} since this one's last step: start again")
         self._claim = claim
         store.remove_partials(self.directory, r"step-\d+")
-
-    def _release(self) -> None:
-        """Let go of the directory between loops, so that a process which lives on does not hold it for ever."""
-        if self._claim is not None:
-            with contextlib.suppress(OSError):
-                self._left = store.named_steps(self.directory)
-            self._claim.release()
-            self._claim = None
 
     def _check_disk(self) -> None:
         """Refuse a directory that some worker does not see, or on which the first save would fail."""

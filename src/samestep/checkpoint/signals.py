@@ -5,7 +5,6 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -13,21 +12,14 @@ from typing import Any
 _ECHO_SECONDS = 2.0
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
-# For each loop under way, outermost first: the handlers that it has displaced.
-_displaced: list[dict[int, Any]] = []
+# The requests that have handlers installed, outermost loop first.
+_listening: list["StopRequest"] = []
 _forking = threading.local()
-
-
-def _give_back(handlers: dict[int, Any]) -> None:
-    """Put displaced handlers back, unless the script has set new ones since."""
-    for number, handler in handlers.items():
-        if isinstance(getattr(signal.getsignal(number), "__self__", None), StopRequest):
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def _before_fork() -> None:
     # Python drops a signal that reaches a new child before its hooks have run, so the signal has to wait.
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS) if _displaced else None
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS) if _listening else None
 
 
 def _after_fork() -> None:
@@ -37,8 +29,8 @@ def _after_fork() -> None:
 
 def _in_child() -> None:
     """A child has no step to finish: with our handlers, nothing but SIGKILL would end it."""
-    while _displaced:
-        _give_back(_displaced.pop())
+    for request in _listening[::-1]:
+        request.stop_listening()
     _after_fork()
 
 
@@ -53,26 +45,36 @@ class StopRequest:
         self.signal = 0
         self._announce = announce
         self._received_at = 0.0
+        self._is_wanted = False
+        self._displaced: dict[int, Any] = {}
 
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
+    def listen(self) -> None:
         """Handle the two signals, unless this is not the main thread (as under Ray), where Python cannot."""
-        self.signal = 0
-        if threading.current_thread() is not threading.main_thread():
-            yield
+        self._is_wanted = True
+        if self._displaced or threading.current_thread() is not threading.main_thread():
             return
-        previous: dict[int, Any] = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
-        _displaced.append(previous)
+        self._displaced = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+        _listening.append(self)
         for number in _STOP_SIGNALS:
             signal.signal(number, self._handle)
-        try:
-            yield
-        finally:
-            with contextlib.suppress(ValueError):  # A loop that was abandoned may be collected on any thread.
-                _give_back(previous)
-                _displaced.remove(previous)
+
+    def stop_listening(self) -> int:
+        """Put the script's handlers back, unless it has set new ones. Returns the signal received, and forgets it."""
+        self._is_wanted = False
+        if self._displaced and threading.current_thread() is threading.main_thread():
+            for number, handler in self._displaced.items():
+                if signal.getsignal(number) == self._handle:
+                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            self._displaced = {}
+            _listening.remove(self)
+        received, self.signal = self.signal, 0
+        return received
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        if not self._is_wanted:  # The loop was collected on another thread, which could not put the handlers back.
+            self.stop_listening()
+            signal.raise_signal(number)
+            return
         if not self.signal:
             self.signal, self._received_at = number, time.monotonic()
             if self._announce:
