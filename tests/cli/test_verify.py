@@ -1,14 +1,19 @@
 """`samestep verify` on scripts with planted faults."""
 
+import dataclasses
 import os
 import re
+import runpy
 import subprocess
 import sys
+import warnings
+from unittest import mock
 
 import pytest
 
 from samestep.cli import main
-from samestep.cli.verify_compare import first_difference
+from samestep.cli.verify_carried import lost_state, repeatable, unlike_state
+from samestep.cli.verify_compare import does_the_same_work, first_difference
 from samestep.cli.verify_probe import START, Trial, read_records, recording_engine
 
 SCRIPT = """
@@ -59,8 +64,8 @@ if __name__ == "__main__":
 """
 
 
-def verify(tmp_path, *faults):
-    (tmp_path / "train.py").write_text(SCRIPT)
+def verify(tmp_path, *faults, script=SCRIPT):
+    (tmp_path / "train.py").write_text(script)
     command = [sys.executable, "-m", "samestep", "verify", "--steps", "6", "train.py", "run", *faults]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "random"}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
@@ -75,6 +80,8 @@ def test_a_sound_script_passes_and_its_own_checkpoints_are_untouched(tmp_path):
     assert code == 0, output
     for run in ("1 worker again", "killed and resumed", "2 workers"):
         assert f"{run} the same, to the bit" in output
+    assert "not restored" not in output
+    assert "warning" not in output
     assert sorted((tmp_path / "run").rglob("*")) == [theirs.parent, theirs]
 
 
@@ -92,6 +99,7 @@ def test_an_unsaved_counter_is_found(tmp_path):
     code, output = verify(tmp_path, "unsaved-counter", "bf16-state")
     assert code == 1
     assert re.search("resumed DIFFERENT at step 3: on the same batch.*cause: unsaved state: a counter", output)
+    assert "not restored: counter (" in output
     assert "2 workers the same, within 0.1 " in output
 
 
@@ -143,6 +151,199 @@ def test_what_differs_on_two_workers_is_told_from_rounding(pool, tmp_path, fault
     difference = first_difference(one, two, range(START, 20), 1e-3)
     if expected is None:
         assert difference is None
+        assert unlike_state(one, two, 1e-3) is None
+        assert not does_the_same_work(two)
         assert first_difference(one, two, range(START, 20), None), "there should be rounding to allow for"
     else:
         assert re.search(expected, difference.describe("workers", one[0][0].facts), re.DOTALL)
+
+
+NO_LOADER = """
+import warnings, torch, samestep
+
+warnings.warn("the script's own")
+samestep.Engine(device="cpu", seed=1).save("other")
+engine = samestep.Engine(device="cpu", seed=2)
+engine.load("other")
+model = engine.prepare_model(torch.nn.Linear(4, 1))
+optimizer = engine.prepare_optimizer(torch.optim.SGD(model.parameters(), lr=0.1))
+for _ in range(100):
+    engine.backward(model(torch.randn(8, 4)).square().mean())
+    engine.step(optimizer)
+"""
+
+
+def test_workers_that_draw_the_same_batches_fail_and_the_engines_warnings_are_shown(tmp_path):
+    code, output = verify(tmp_path, script=NO_LOADER)
+    assert code == 1
+    assert "2 workers WASTED: all workers computed the same losses" in output
+    assert output.count("warning (1 worker): the script has seed=2, but the stored run's seed=1") == 1
+    assert "the script's own" not in output
+
+
+LOOP = """
+import copy, itertools, random, sys, time
+import numpy as np, torch
+from torch import nn
+from torch.optim.lr_scheduler import StepLR
+from torch.optim.swa_utils import AveragedModel
+from torch.utils.data import DataLoader
+import samestep
+
+class Box: pass
+
+engine = samestep.Engine(seed=0, device="cpu", bitwise={bitwise})
+model = engine.prepare_model(nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 6)))
+optimizer = engine.prepare_optimizer(samestep.optim.AdamW(model.parameters(), lr=0.01))
+data = DataLoader(torch.randn(80, 6), 16, shuffle=True, generator=torch.Generator().manual_seed(0))
+loader = engine.prepare_data_loader(data, micro_batch_size=4)
+extra, began, feed = {{}}, time.time(), lambda x: x
+{setup}
+first = engine.checkpoint(sys.argv[1], extra=extra)
+{resumed}
+for step in engine.steps(loader, max_steps=6):
+    for x in step:
+        loss = (model(feed(x)) - x).square().mean()
+        engine.backward(loss)
+        {each_micro_batch}
+    result = engine.step(optimizer)
+    seconds = time.time() - began
+    {each_step}
+"""
+
+
+def loop(setup="", each_step="", each_micro_batch="", resumed="", bitwise=False):
+    return LOOP.format(**locals())
+
+
+LATE = "scheduler, average = StepLR(optimizer, 30), AveragedModel(model)"
+LATE_STEP = "scheduler.step(); average.update_parameters(model)"
+
+
+def test_state_that_has_not_reached_the_weights_yet_is_found(tmp_path):
+    script = loop(f"{LATE}; losses = []", f"{LATE_STEP}; losses.append(result.loss)")
+    code, output = verify(tmp_path, script=script)
+    assert code == 1
+    assert "resumed DIFFERENT at step 3: average, scheduler did not come back" in output
+    assert "average.n_averaged is 1, not 4 scheduler.last_epoch is 1, not 4" in output
+    assert "not restored: losses (harmless for a log" in output
+    assert "2 workers the same" in output
+
+
+def run_here(script, trial):
+    """A loop that stops after `trial.steps` leaves the checkpoint that a kill would."""
+    trial.output.mkdir(exist_ok=True)
+    file = trial.output / f"train-{os.getpid()}.py"
+    file.write_text(script.replace("max_steps=6", f"max_steps={trial.steps}"))
+    engine = recording_engine(dataclasses.replace(trial, steps=100))
+    with mock.patch("samestep.Engine", engine), mock.patch("sys.argv", ["train.py", "run"]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        runpy.run_path(str(file), run_name="__main__")
+
+
+def trial_here(script, output, checkpoints, steps, pool=None):
+    trial = Trial([], output, checkpoints, steps, threads=1)
+    pool(2, run_here, script, trial) if pool else run_here(script, trial)
+    records = [read_records(output, rank) for rank in range(2 if pool else 1)]
+    return {step: [own[step] for own in records] for step in records[0]}
+
+
+def unbroken_and_resumed(script, directory):
+    first = trial_here(script, directory / "first", directory / "unbroken", 6)
+    again = trial_here(script, directory / "again", directory / "cut", 3)
+    return repeatable(first, again), trial_here(script, directory / "resumed", directory / "cut", 6)
+
+
+CLOSURE = """
+def averager(total):
+    def add(): total.add_(model[0].bias.detach())
+    return add
+add = averager(torch.zeros(16))
+"""
+CARRIED = {
+    "nothing": (loop(), None, []),
+    "saved": (loop(f"{LATE}; extra = dict(s=scheduler, a=average)", LATE_STEP), None, []),
+    "rebuilt scheduler": (
+        loop("s = StepLR(optimizer, 30)", "s.step()", resumed="s.last_epoch = first"),
+        None,
+        [],
+    ),
+    "evaluation": (loop("", "if step.index == 0: out = model(x)", resumed="out = model(torch.ones(6))"), None, ["out"]),
+    "cache": (loop("cache = {}", "cache[step.index] = torch.ones(2)"), None, ["cache"]),
+    "average by hand": (
+        loop("ema = {'w': torch.zeros(16)}", "ema['w'].lerp_(model[0].bias.data, 0.1)"),
+        "ema['w'] differs",
+        [],
+    ),
+    "average made late": (
+        loop("ema = None", "if step.index == 1: ema = copy.deepcopy(model)"),
+        "ema.0.weight differs",
+        [],
+    ),
+    "attribute": (loop("box = Box(); box.sums = np.zeros(3)", "box.sums += result.loss"), "box.sums differs", []),
+    "closure": (loop(CLOSURE, "add()"), "add.total differs", []),
+    "generators": (
+        loop(
+            "a, b, c = random.Random(0), np.random.default_rng(0), torch.Generator()",
+            "a.random(), b.random(), torch.rand(1, generator=c)",
+        ),
+        "a, b, c did not come back",
+        [],
+    ),
+    "unprepared optimizer": (
+        loop(
+            "t = torch.ones(2); t.grad = torch.zeros(2); own = torch.optim.Adam([t])",
+            "own.step()",
+        ),
+        "own.state[0]['step'] is 1.0, not 4.0",
+        [],
+    ),
+    "counters": (
+        loop("n, ticks, model.calls = 0, itertools.count(), torch.zeros(())", "n += 1; next(ticks); model.calls += 1"),
+        None,
+        ["model", "n", "ticks"],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CARRIED)
+def test_what_a_resume_loses_is_told_from_temporaries_clocks_and_caches(tmp_path, case):
+    script, detail, doubtful = CARRIED[case]
+    unbroken, resumed = unbroken_and_resumed(script, tmp_path)
+    assert first_difference(unbroken, resumed, range(3, 6), None) is None
+    lost, others = lost_state(unbroken, resumed, 3)
+    assert (lost is None) if detail is None else detail in lost.detail
+    assert others == doubtful
+
+
+def test_a_batch_that_is_fetched_early_is_named_as_the_difference(tmp_path):
+    script = loop("upcoming = torch.randn(4, 6); feed = lambda x: upcoming", "upcoming = torch.randn(4, 6)")
+    unbroken, resumed = unbroken_and_resumed(script, tmp_path)
+    text = first_difference(unbroken, resumed, range(3, 6), None).describe("resume", unbroken[0][0].facts)
+    assert "at step 3: the batch differs: the model gets upcoming from the step before" in text
+    assert "fetches its next batch early" in text
+    assert "same batch" not in text
+
+
+def test_optimizer_state_that_differs_is_found_before_the_weights_do(tmp_path):
+    spoil = "optimizer.param_groups[0]['lr'] = 0.0\nif first: optimizer.state[model[0].bias]['exp_avg'].zero_()"
+    unbroken, resumed = unbroken_and_resumed(loop(resumed=spoil), tmp_path)
+    assert first_difference(unbroken, resumed, range(3, 6), None).tensor == "optimizer.state.1.exp_avg"
+
+
+@pytest.mark.parametrize("tolerance", [None, 1e-3])
+@pytest.mark.parametrize(
+    ("each_step", "each_micro_batch", "detail"),
+    [
+        (LATE_STEP, "", None),
+        ("", "scheduler.step()", "scheduler.last_epoch is 2, not 4"),
+        ("average.module[0].bias.data += loss.item()", "", "average.module.0.bias differs"),
+    ],
+)
+def test_state_that_depends_on_the_workers_is_found(pool, tmp_path, each_step, each_micro_batch, detail, tolerance):
+    script = loop(LATE, each_step, each_micro_batch, bitwise=tolerance is None)
+    one = trial_here(script, tmp_path / "one", tmp_path / "a", 3)
+    two = trial_here(script, tmp_path / "two", tmp_path / "b", 3, pool)
+    assert first_difference(one, two, range(START, 3), tolerance) is None
+    difference = unlike_state(one, two, tolerance)
+    assert (difference is None) if detail is None else detail in difference.detail

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import torch
 
-from samestep.cli.verify_compare import Change, Difference, History, first_difference
-from samestep.cli.verify_probe import START, Trial, read_records, run_script
+from samestep.cli.verify_carried import lost_state, repeatable, reset_variables, unlike_state
+from samestep.cli.verify_compare import Change, Difference, History, does_the_same_work, first_difference
+from samestep.cli.verify_probe import START, Trial, read_records, read_warnings, run_script
+from samestep.reporting import listing
 from samestep.workers.launch import launch
 
 # Rounding to 16 or 8 bits turns a change in the last bit of a sum into one that is thousands of times larger.
@@ -55,21 +57,34 @@ class _Verification:
 
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
         self.args, self.scratch = args, scratch
+        self.warnings: dict[str, str] = {}
+        """Each of the engine's warnings, and the first trial that raised it."""
         # The same in every trial, since the number of threads decides the order of addition.
         self.threads = int(os.environ.get("OMP_NUM_THREADS") or max(torch.get_num_threads() // args.workers, 1))
+
+    def agrees(self) -> bool:
+        try:
+            self._record()
+            return self._compare()
+        finally:
+            for message, title in self.warnings.items():
+                print(f"\nwarning ({title}): {message}")
+
+    def _record(self) -> None:
         self.expected = self._trial("1 worker", "first")
         if max(self.expected, default=START) == START:
-            raise ScriptError(f"{args.script} finished without taking a step with samestep.Engine")
+            raise ScriptError(f"{self.args.script} finished without taking a step with samestep.Engine")
         self.facts, self.steps = self.expected[max(self.expected)][0].facts, max(self.expected) + 1
         print(f"{self.steps} step(s) recorded")
 
-    def agrees(self) -> bool:
+    def _compare(self) -> bool:
         kill_after = self.steps // 2 if self.facts["checkpoints"] and self.steps > 1 else None
         again = self._trial("1 worker again", "again", kill_after=kill_after)
         steps = range(START, kill_after + 1 if kill_after else self.args.steps)
         if not self._report("nothing", first_difference(self.expected, again, steps, None)):
             print("Two plain runs differ, so there is nothing to compare the others with.")
             return False
+        self.expected = repeatable(self.expected, again)
         return all([self._resumes(kill_after), self._scales()])
 
     def _resumes(self, kill_after: int | None) -> bool:
@@ -82,9 +97,16 @@ class _Verification:
             print(f"DIFFERENT: it started again at step {first}, not {kill_after}")
             print("    likely cause: unsaved state: the name of the checkpoint directory changes from run to run")
             return False
-        return self._report(
-            "resume", first_difference(self.expected, resumed, range(kill_after, self.args.steps), None)
-        )
+        difference = first_difference(self.expected, resumed, range(kill_after, self.args.steps), None)
+        if difference is None:
+            difference, doubtful = lost_state(self.expected, resumed, kill_after)
+        else:  # Once training has parted, all that depends on it differs too, so only the start tells anything.
+            doubtful = reset_variables(self.expected, resumed, kill_after) if START in resumed else []
+        same = self._report("resume", difference)
+        if doubtful:
+            print(f"    not restored: {listing(doubtful, 10)}")
+            print("    (harmless for a log or a cache; if a later step depends on it, keep it in a dict in extra)")
+        return same
 
     def _scales(self) -> bool:
         tolerance = None if self.facts["bitwise"] else self.args.tolerance
@@ -92,7 +114,14 @@ class _Verification:
             tolerance = _TOLERANCE_NARROW if self.facts["rounds"] else _TOLERANCE_FP32
         several = self._trial(f"{self.args.workers} workers", "several", workers=self.args.workers)
         difference = first_difference(self.expected, several, range(START, self.args.steps), tolerance)
-        return self._report("workers", difference, tolerance)
+        if difference is None and does_the_same_work(several):
+            print("WASTED: all workers computed the same losses, so they train on the same data")
+            print(
+                "    likely cause: data: the loop makes its own batches, and the engine seeds all workers alike. "
+                "Take them from a loader that prepare_data_loader has returned"
+            )
+            return False
+        return self._report("workers", difference or unlike_state(self.expected, several, tolerance), tolerance)
 
     def _report(self, change: Change, difference: Difference | None, tolerance: float | None = None) -> bool:
         if difference is not None:
@@ -116,5 +145,8 @@ class _Verification:
             if kill_after is None or kill_after not in read_records(output, 0):
                 logs = "".join(log.read_text(errors="replace")[-2000:] for log in sorted(output.glob("log-*")))
                 raise ScriptError(f"the script failed ({title}):\n{logs}{error.__cause__ or error}") from None
+        finally:
+            for message in read_warnings(output):
+                self.warnings.setdefault(message, title)
         records = [read_records(output, rank) for rank in range(workers)]
         return {step: [own[step] for own in records if step in own] for step in records[0]}

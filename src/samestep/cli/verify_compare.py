@@ -9,10 +9,11 @@ import numpy as np
 from samestep.cli.verify_probe import START, Record
 
 Change = Literal["nothing", "workers", "resume"]
-Evidence = Literal["start", "length", "data", "hyperparameter", "replicas", "result"]
+Evidence = Literal["start", "length", "data", "early batch", "input", "hyperparameter", "replicas", "result", "state"]
 
 # By step, each worker's record.
 History = dict[int, list[Record]]
+Samples = dict[str, np.ndarray]
 
 _UNSEEDED = "a generator with no seed, the clock, or the order of a set or of a directory's files"
 _CAUSES: dict[tuple[Change, Evidence], str] = {
@@ -27,6 +28,14 @@ _CAUSES: dict[tuple[Change, Evidence], str] = {
     ("workers", "replicas"): "the script changes weights on some workers only, or with per-worker values",
     ("workers", "result"): "randomness: the step draws from a generator of its own or one seeded by rank; or it "
     "uses a value that each worker computes from its own micro-batches alone",
+    ("workers", "state"): "it is updated once per micro-batch, or with values that each worker computes from its own "
+    "micro-batches alone: update it once per step, and combine such values with engine.mean",
+    ("resume", "early batch"): "unsaved state in the data: the loop fetches its next batch early, and a resume starts "
+    "without it. Fetch each batch in the step that trains on it",
+    ("resume", "input"): "unsaved state: a counter, a generator or an earlier step's batch goes into the model's "
+    "input, and is missing from engine.checkpoint(..., extra={...})",
+    ("resume", "state"): "unsaved state: pass it to engine.checkpoint(..., extra={...}), or if it is there, see that "
+    "its state_dict is complete",
     ("resume", "data"): "unsaved state in the data: the dataset or sampler keeps a counter or a generator of its own",
     ("resume", "hyperparameter"): "unsaved state: pass the scheduler to engine.checkpoint(..., extra={...})",
     ("resume", "result"): "unsaved state: a counter, average or generator that the loop carries from step to step "
@@ -77,10 +86,10 @@ def first_difference(expected: History, found: History, steps: range, tolerance:
 def _compare(history: History, workers: list[Record], step: int, tolerance: float | None) -> Difference | None:
     expected, found = history[step][0], workers[0]
     if tolerance is None or step == START:
-        tensor = _unequal(expected, found)
+        tensor = _unequal(expected.checksums, found.checksums)
         losses_differ = repr(expected.losses) != repr(found.losses)
     else:
-        tensor = _drifted(history[START][0], expected, found, tolerance)
+        tensor = first_drifted(history[START][0].samples, expected.samples, found.samples, tolerance)
         losses_differ = len(expected.losses) != len(found.losses) or not np.allclose(
             found.losses, expected.losses, rtol=tolerance, atol=tolerance * 1e-2, equal_nan=True
         )
@@ -95,13 +104,37 @@ def _compare(history: History, workers: list[Record], step: int, tolerance: floa
             return Difference(step, "hyperparameter", f"{name} is {other}, not {value}", tensor)
     if losses_differ:
         shown = [", ".join(f"{loss:.9g}" for loss in record.losses) for record in (found, expected)]
-        return Difference(step, "result", f"on the same batch, the loss is {shown[0]}, not {shown[1]}", tensor)
+        loss = f"the loss is {shown[0]}, not {shown[1]}"
+        if len(workers) == 1 and found.inputs != expected.inputs:
+            if held := _held_input(history, step, found):
+                return Difference(step, "early batch", f"the batch differs: the model gets {held}, so {loss}", tensor)
+            same = "on the same batch from the loader, " if expected.data else ""
+            return Difference(step, "input", f"{same}the model's input differs, and {loss}", tensor)
+        return Difference(step, "result", f"on the same batch, {loss}" if expected.data else loss, tensor)
     for rank, other_worker in enumerate(workers):
-        if replica := _unequal(found, other_worker):
+        if replica := _unequal(found.checksums, other_worker.checksums):
             return Difference(step, "replicas", f"workers 0 and {rank} hold different weights", replica)
-    return (
-        Difference(step, "result", "the batch and the loss agree, but the weights do not", tensor) if tensor else None
-    )
+    if tensor:
+        return Difference(step, "result", "the loss agrees, but the weights do not", tensor)
+    if tolerance is None and (state := _unequal(expected.optimizer_checksums, found.optimizer_checksums)):
+        return Difference(step, "result", "the weights agree, but the optimizer's state does not", state)
+    return None
+
+
+def _held_input(history: History, step: int, found: Record) -> str | None:
+    """The variable in which the step before left the first input that differs, if it is a new one in each step."""
+    if step - 1 not in history or step == 0:
+        return None
+    (before,), (expected,) = history[step - 1], history[step]
+    first = next((digest for digest in expected.inputs if digest not in found.inputs), None)
+    held = (path for path, value in before.values.items() if value.digest == first)
+    return next((f"{path} from the step before" for path in held if first not in before.inputs), None)
+
+
+def does_the_same_work(history: History) -> bool:
+    """Whether all workers computed the very same losses in every step, so that their mean is one worker's."""
+    steps = [workers for step, workers in history.items() if step != START and workers[0].own_losses]
+    return bool(steps) and all(each.own_losses == workers[0].own_losses for workers in steps for each in workers)
 
 
 def _close(found: Any, expected: Any, tolerance: float | None) -> bool:
@@ -119,19 +152,18 @@ def _data(workers: list[Record]) -> dict[int, list[int]]:
     return joined
 
 
-def _unequal(expected: Record, found: Record) -> str | None:
-    names = expected.checksums | found.checksums
-    return next((name for name in names if expected.checksums.get(name) != found.checksums.get(name)), None)
+def _unequal(expected: dict[str, int], found: dict[str, int]) -> str | None:
+    return next((name for name in expected | found if expected.get(name) != found.get(name)), None)
 
 
-def _drifted(start: Record, expected: Record, found: Record, tolerance: float) -> str | None:
+def first_drifted(start: Samples, expected: Samples, found: Samples, tolerance: float) -> str | None:
     """The first tensor that is off by more than `tolerance` of the way it has moved, if a quarter of all values are.
 
     A few may be off for no fault: Adam turns the rounding noise in a gradient that should be 0 into full-size updates.
     """
     moved, drifted = 0, {}
-    for name, values in expected.samples.items():
-        other, origin = found.samples.get(name), start.samples.get(name)
+    for name, values in expected.items():
+        other, origin = found.get(name), start.get(name)
         if other is None or other.shape != values.shape:
             return name
         origin = origin if origin is not None and origin.shape == values.shape else np.zeros_like(values)

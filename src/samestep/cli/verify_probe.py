@@ -1,6 +1,7 @@
 """Runs a script, unmodified, with an engine that records each step and keeps checkpoints in a scratch directory."""
 
 import inspect
+import json
 import multiprocessing
 import os
 import pickle
@@ -8,8 +9,10 @@ import runpy
 import signal
 import sys
 import time
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,11 +23,10 @@ from torch import Tensor, nn
 
 import samestep
 from samestep.checkpoint import store
-from samestep.checkpoint.format import checksum
-from samestep.nested import children
+from samestep.cli.verify_variables import Value, script_values, tensor_checksum, tensor_digest, tensor_sample
+from samestep.nested import children, tensors_in
 from samestep.workers import Workers
 
-SAMPLED_VALUES = 1024
 START = -1
 
 
@@ -49,10 +51,19 @@ class Record:
     facts: dict[str, Any]
     data: dict[int, list[int]] = field(default_factory=dict)
     """A checksum of each sample, for each field of the batch."""
+    inputs: list[str] = field(default_factory=list)
+    """A digest of each tensor that a prepared model was called with, in training."""
     hyperparameters: dict[str, Any] = field(default_factory=dict)
+    own_losses: list[float] = field(default_factory=list)
+    """What this worker passed to `engine.backward`."""
     losses: list[float] = field(default_factory=list)
+    """Each update's loss, over all workers."""
     checksums: dict[str, int] = field(default_factory=dict)
     samples: dict[str, np.ndarray] = field(default_factory=dict)
+    optimizer_checksums: dict[str, int] = field(default_factory=dict)
+    """Empty on several workers without `bitwise`, where they could not be compared."""
+    values: dict[str, Value] = field(default_factory=dict)
+    """What the script's variables hold."""
 
 
 def read_records(output: Path, rank: int) -> dict[int, Record]:
@@ -61,8 +72,19 @@ def read_records(output: Path, rank: int) -> dict[int, Record]:
     return {record.index: record for record in sorted(records, key=lambda record: record.index)}
 
 
-def _bytes_checksum(tensor: Tensor) -> int:
-    return checksum(tensor.detach().to_dense().cpu().contiguous()) if tensor.numel() else 0
+def read_warnings(output: Path) -> list[str]:
+    """The engine's warnings on all workers of a trial."""
+    return [json.loads(line) for file in sorted(output.glob("warnings-*")) for line in file.read_text().splitlines()]
+
+
+def _checksums(state: Any, path: str) -> Iterator[tuple[str, int]]:
+    if isinstance(state, Tensor):
+        yield path, tensor_checksum(state)
+    elif isinstance(state, int | float):
+        yield path, zlib.crc32(repr(state).encode())
+    else:
+        for key, item in state.items() if isinstance(state, dict) else enumerate(children(state) or ()):
+            yield from _checksums(item, f"{path}.{key}")
 
 
 def _fields(batch: Any) -> Iterator[list[int]]:
@@ -72,7 +94,7 @@ def _fields(batch: Any) -> Iterator[list[int]]:
     items = children(batch)
     if isinstance(batch, Tensor):
         if batch.dim() and not batch.is_nested:
-            yield [_bytes_checksum(row.clone()) for row in batch]
+            yield [tensor_checksum(row.clone()) for row in batch]
     elif items and all(isinstance(item, str) for item in items):
         yield [zlib.crc32(item.encode(errors="replace")) for item in items]
     else:
@@ -98,8 +120,23 @@ class _WatchedStep:
             yield batch
 
 
+class _InputWatch:
+    """A forward pre-hook that notes a model's inputs. In a copy of the model it notes nothing."""
+
+    def __init__(self, digests: list[str] | None = None) -> None:
+        self._digests = digests
+
+    def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling() and self._digests is not None and torch.is_grad_enabled():
+            with suppress(RuntimeError):  # Under vmap, for one, a tensor has no values to read.
+                self._digests += map(tensor_digest, tensors_in((args, kwargs)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _InputWatch, ()
+
+
 def recording_engine(trial: Trial) -> type:
-    """A subclass of `Engine` for one trial. It relies on nothing but the public methods."""
+    """A subclass of `Engine` for one trial. It relies on the public methods, and on `_run` for what is prepared."""
     engine_class: Any = samestep.Engine
 
     def scratch(path: store.StrPath) -> Path:
@@ -110,14 +147,17 @@ def recording_engine(trial: Trial) -> type:
             # A script that leaves the seed to chance is tested on one draw.
             super().__init__(seed=0 if seed is None else seed, **options)
             self.__facts = {"precision": "fp32", "bitwise": False, "strategy": "auto", **options, "loaders": {}}
-            self.__models: dict[str, nn.Module] = {}
+            self.__extra: dict[str, Any] = {}
+            self.__inputs: list[str] = []
+            self.__own_losses: list[float] = []
             self.__record: Record | None = None
             self.__directory: Path | None = None
             self.__done: int | None = None
 
         def prepare_model(self, model: nn.Module, **options: Any) -> Any:
             prepared = super().prepare_model(model, **options)
-            self.__models[options.get("name") or f"model{len(self.__models) or ''}"] = prepared
+            if not isinstance(model, torch.jit.ScriptModule):
+                model.register_forward_pre_hook(_InputWatch(self.__inputs), with_kwargs=True)
             return prepared
 
         def prepare_data_loader(self, loader: Any, **options: Any) -> Any:
@@ -127,7 +167,9 @@ def recording_engine(trial: Trial) -> type:
 
         def checkpoint(self, directory: store.StrPath, **options: Any) -> Any:
             self.__directory = scratch(directory)
-            return super().checkpoint(self.__directory, **{**options, "every": trial.kill_after})
+            done = super().checkpoint(self.__directory, **{**options, "every": trial.kill_after})
+            self.__extra = dict(options.get("extra") or {})
+            return done
 
         def save(self, path: store.StrPath, **options: Any) -> Any:
             return super().save(scratch(path), **options)
@@ -145,6 +187,12 @@ def recording_engine(trial: Trial) -> type:
                     record, self.__record = self.__record, None
                 self.__end(record)
 
+        def backward(self, loss: Tensor, **options: Any) -> Any:
+            result = super().backward(loss, **options)
+            if not self.is_filler:
+                self.__own_losses.append(loss.item())
+            return result
+
         def step(self, *optimizers: Any, **options: Any) -> Any:
             record = self.__record or self.__begin(self.__done or 0)
             for number, optimizer in enumerate(optimizers):
@@ -152,7 +200,7 @@ def recording_engine(trial: Trial) -> type:
                     record.facts["rounds"] |= group.get("state_dtype", torch.float32) != torch.float32
                     where = f"group {place} of optimizer {len(record.losses) + number}"
                     for key, value in group.items():
-                        if isinstance(value, float | tuple) or (isinstance(value, Tensor) and value.numel() == 1):
+                        if isinstance(value, int | float | tuple) or (isinstance(value, Tensor) and value.numel() == 1):
                             value = value.item() if isinstance(value, Tensor) else value
                             record.hyperparameters[f"{key} in {where}"] = value
             result = super().step(*optimizers, **options)
@@ -172,6 +220,9 @@ def recording_engine(trial: Trial) -> type:
             return Record(index, facts)
 
         def __end(self, record: Record) -> None:
+            record.inputs, record.own_losses = self.__inputs.copy(), self.__own_losses.copy()
+            self.__inputs.clear()
+            self.__own_losses.clear()
             self.__write(record)
             self.__done = record.index + 1
             if trial.kill_after is not None and self.__done > trial.kill_after and self.__directory is not None:
@@ -183,14 +234,16 @@ def recording_engine(trial: Trial) -> type:
                 raise _EnoughSteps
 
         def __write(self, record: Record) -> None:
-            for name, model in self.__models.items():
+            models, optimizers = self._run.models, self._run.optimizers
+            for name, model in models.items():
                 for key, value in self.full_state_dict(model).items():
                     if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-                        flat = value.detach().to_dense().flatten()
-                        flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
-                        record.checksums[f"{name}.{key}"] = _bytes_checksum(flat)
-                        sample = flat[:: max(len(flat) // SAMPLED_VALUES, 1) | 1]
-                        record.samples[f"{name}.{key}"] = sample.cpu().double().numpy().copy()
+                        record.checksums[f"{name}.{key}"] = tensor_checksum(value)
+                        record.samples[f"{name}.{key}"] = tensor_sample(value)
+            for name, optimizer in optimizers.items() if self.world_size == 1 or record.facts["bitwise"] else ():
+                state = self.full_state_dict(optimizer).get("state")
+                record.optimizer_checksums.update(_checksums(state, f"{name}.state"))
+            record.values = script_values(models, optimizers, self.__extra)
             (trial.output / f"record-{self.rank}-{record.index}").write_bytes(pickle.dumps(record))
 
     return Engine
@@ -205,9 +258,28 @@ def _launch_here(fn: Callable[..., Any], *args: Any, **options: Any) -> list[Any
     return Workers.join().exchange("the end of samestep.launch", fn(*args))
 
 
+def _note_warnings(file: Path) -> None:
+    """Appends each warning that samestep raises to `file`, at once, since the trial may end in a kill."""
+    show = warnings.showwarning
+
+    def note(message: Any, *args: Any, **options: Any) -> None:
+        show(message, *args, **options)
+        # A warning's own file is the script's, so only the stack tells who raised it.
+        frame = inspect.currentframe()
+        while frame and frame.f_globals.get("__name__") in (__name__, "warnings", "_py_warnings"):
+            frame = frame.f_back
+        if frame and frame.f_globals.get("__name__", "").startswith("samestep."):
+            with file.open("a") as lines:
+                print(json.dumps(str(message)), file=lines)
+
+    warnings.showwarning = note
+
+
 def run_script(trial: Trial) -> None:
     """Run the script in this worker as `python` would, with its output in a file."""
-    with (trial.output / f"log-{os.environ.get('RANK', 0)}").open("wb") as log:
+    rank = os.environ.get("RANK", 0)
+    _note_warnings(trial.output / f"warnings-{rank}")
+    with (trial.output / f"log-{rank}").open("wb") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     os.environ["OMP_NUM_THREADS"] = str(trial.threads)
