@@ -4,11 +4,14 @@ import argparse
 import importlib
 from collections.abc import Sequence
 
+import samestep
+
 _COMMANDS = ("demo", "verify", "inspect", "export")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="samestep", description="Try samestep, test a script, or open a checkpoint.")
+    parser.add_argument("--version", action="version", version=f"samestep {samestep.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name in _COMMANDS:
         module = importlib.import_module(f"samestep.cli.{name}")

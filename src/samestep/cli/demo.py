@@ -8,15 +8,12 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-from torch.utils.data import DataLoader
-
 import samestep
 from samestep import kernels
-from samestep.cli.gpt import GPT, Corpus, next_character_loss, python_documentation
-from samestep.optim import AdamW
+from samestep.cli import demo_plot
+from samestep.cli.demo_training import train
+from samestep.cli.gpt import Corpus, python_documentation
 
-_WARM_UP = 20
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -42,8 +39,6 @@ def run(args: argparse.Namespace) -> int:
         text = python_documentation() if args.text is None else read_text(args.text)
         Corpus.check(text)
         if args.plot is not None:
-            from samestep.cli import demo_plot
-
             return demo_plot.compare(text, args.workers, args.steps or 150, args.plot)
         steps = args.steps or 600
         # Named for what decides the result, so that another text or length starts afresh. The workers do not.
@@ -69,38 +64,6 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise ValueError(f"{path} has zero bytes, so it is binary or unmarked UTF-16: save it as UTF-8 text")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def train(
-    engine: samestep.Engine,
-    corpus: Corpus,
-    steps: int,
-    directory: Path,
-    on_step: Callable[[int, float], None] | None = None,
-) -> tuple[GPT, float]:
-    """Trains, or goes on from a checkpoint. Returns the model and its held-out loss."""
-    model = engine.prepare_model(GPT(len(corpus.alphabet), dropout=0.05))
-    optimizer = engine.prepare_optimizer(AdamW(model.parameters(), lr=5e-3, betas=(0.9, 0.99)))
-    scheduler = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / _WARM_UP, 0.55 + 0.45 * math.cos(math.pi * step / steps))
-    )
-    loader = engine.prepare_data_loader(DataLoader(corpus.train, batch_size=32, shuffle=True), micro_batch_size=8)
-    held_out = engine.prepare_data_loader(DataLoader(corpus.held_out, batch_size=64), name="held_out")
-    if done := engine.checkpoint(directory, every=max(1, steps // 6), extra={"scheduler": scheduler}):
-        engine.print(f"Resumed at step {done} of {steps}, from {directory}")
-
-    for step in engine.steps(loader, max_steps=steps):
-        for codes, targets in step:
-            engine.backward(next_character_loss(model, codes, targets), weight=targets.numel())
-        result = engine.step(optimizer, clip_norm=1.0)
-        scheduler.step()
-        if on_step is not None:
-            on_step(step.index, result.loss)
-
-    model.eval()
-    with torch.no_grad():
-        losses = [engine.gather(next_character_loss(model, x, y, per_sample=True)) for x, y in held_out]
-    return model, torch.cat(losses).mean().item()
 
 
 def show(text: str, steps: int, directory: Path) -> None:

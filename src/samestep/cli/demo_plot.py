@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import samestep
-from samestep.cli.demo import train
+from samestep.cli.demo_training import train
 from samestep.cli.gpt import Corpus
 
 Losses = dict[int, float]
