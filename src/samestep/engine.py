@@ -17,7 +17,7 @@ from samestep.checkpoint.store import StrPath
 from samestep.data.loader import Loader, choose_cutter
 from samestep.data.seeds import Generators, make_deterministic
 from samestep.data.transfer import has_streams, to_device
-from samestep.optim.base import BaseOptimizer
+from samestep.optim.core.base import BaseOptimizer
 from samestep.parallel import choose_strategy
 from samestep.precision import LossScale, Precision
 from samestep.training.loop import Loop

@@ -1,7 +1,7 @@
 """Every private name of torch that samestep uses. Each has a test that fails when torch changes it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -104,7 +104,7 @@ def mark_as_stepped(optimizer: Optimizer) -> None:
 
 def never_compiled(function: F) -> F:
     """As `torch.compiler.disable`, but without importing the compiler, which takes a second."""
-    return torch._disable_dynamo(function)
+    return cast(F, torch._disable_dynamo(function))
 
 
 def extension_path() -> str:

@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import samestep
-from samestep.optim import Muon, Shampoo, kronecker
+from samestep.optim import Muon, Shampoo
+from samestep.optim.matrix import kronecker
 from samestep.optim.muon import newton_schulz
 
 STEPS = 8

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from samestep import optim
-from samestep.optim import registry
+from samestep.optim.tools import registry
 from tests.optim.problems import make_params
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from samestep.optim import AdamW, OptimizerModule, Shampoo
-from samestep.optim.blocks import merged_shape
+from samestep.optim.matrix.blocks import merged_shape
 from tests.optim.matrix_runs import error, gradients, run, weights
 
 # Each shape, and what it is merged to under a limit of 6.

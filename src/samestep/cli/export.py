@@ -10,7 +10,7 @@ import torch
 from samestep.checkpoint import store
 from samestep.checkpoint.format import DATA_FILE, MANIFEST, Reader, write_tensors
 from samestep.checkpoint.tree import tensor_name
-from samestep.optim.state import REST, Storage
+from samestep.optim.core.state import REST, Storage
 from samestep.reporting import listing
 
 DTYPES = {

@@ -1,14 +1,16 @@
 """Drop-in optimizers that update all tensors in one pass over memory, with state in as few bytes as asked for."""
 
+import sys
+
 from samestep.optim.adam import Adam, AdamW
 from samestep.optim.lamb import LAMB
-from samestep.optim.module import OptimizerModule
 from samestep.optim.muon import Muon
-from samestep.optim.registry import add_arguments, build, from_arguments, register
 from samestep.optim.rmsprop import RMSprop
 from samestep.optim.sgd import SGD
 from samestep.optim.shampoo import Shampoo
-from samestep.optim.wrapping import wrap
+from samestep.optim.tools.module import OptimizerModule
+from samestep.optim.tools.registry import add_arguments, build, from_arguments, register
+from samestep.optim.tools.wrapping import wrap
 
 __all__ = [
     "LAMB",
@@ -25,3 +27,13 @@ __all__ = [
     "register",
     "wrap",
 ]
+
+# Programs and pickles may name these modules without their folders.
+_FOLDERS = {
+    "core": ("base", "loading", "options", "protocol", "runner", "shards", "state"),
+    "matrix": ("blocks", "division", "kronecker", "shampoo_step"),
+    "tools": ("module", "registry", "wrapping"),
+}
+for _folder, _names in _FOLDERS.items():
+    for _name in _names:
+        globals()[_name] = sys.modules[f"{__name__}.{_name}"] = sys.modules[f"{__name__}.{_folder}.{_name}"]

@@ -8,11 +8,11 @@ from torch.optim.optimizer import ParamsT
 
 from samestep.kernels import rules
 from samestep.kernels.kernel import Numbers
-from samestep.optim import loading, options
-from samestep.optim.base import BaseOptimizer
-from samestep.optim.protocol import Group
-from samestep.optim.registry import register
-from samestep.optim.state import State, StateDtype, Storage
+from samestep.optim.core import loading, options
+from samestep.optim.core.base import BaseOptimizer
+from samestep.optim.core.protocol import Group
+from samestep.optim.core.state import State, StateDtype, Storage
+from samestep.optim.tools.registry import register
 
 MOMENTS = State("exp_avg"), State("exp_avg_sq", squared=True)
 

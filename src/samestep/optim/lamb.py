@@ -8,12 +8,12 @@ from torch.optim.optimizer import ParamsT
 
 from samestep.kernels import rules
 from samestep.kernels.kernel import Numbers
-from samestep.optim import loading, options, shards
 from samestep.optim.adam import MOMENTS, adam_numbers
-from samestep.optim.base import BaseOptimizer
-from samestep.optim.protocol import Group
-from samestep.optim.registry import register
-from samestep.optim.state import StateDtype, Storage
+from samestep.optim.core import loading, options, shards
+from samestep.optim.core.base import BaseOptimizer
+from samestep.optim.core.protocol import Group
+from samestep.optim.core.state import StateDtype, Storage
+from samestep.optim.tools.registry import register
 
 
 @register("lamb")

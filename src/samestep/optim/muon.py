@@ -13,12 +13,12 @@ from samestep import torch_private
 from samestep.kernels import memory, rules
 from samestep.kernels.kernel import Numbers
 from samestep.kernels.ops import Ops
-from samestep.optim import division, loading, options, shards
 from samestep.optim.adam import MOMENTS, adam_numbers
-from samestep.optim.matrix import ELEMENT_COST, MatrixOptimizer, wide_dtype
-from samestep.optim.protocol import Group
-from samestep.optim.registry import register
-from samestep.optim.state import State, StateDtype, Storage
+from samestep.optim.core import loading, options, shards
+from samestep.optim.core.protocol import Group
+from samestep.optim.core.state import State, StateDtype, Storage
+from samestep.optim.matrix import ELEMENT_COST, MatrixOptimizer, division, wide_dtype
+from samestep.optim.tools.registry import register
 from samestep.tensors import is_dtensor
 
 MOMENTUM = State("momentum_buffer")

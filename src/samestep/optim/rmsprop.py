@@ -6,11 +6,11 @@ from torch.optim.optimizer import ParamsT
 
 from samestep.kernels import rules
 from samestep.kernels.kernel import Numbers
-from samestep.optim import loading, options, shards
-from samestep.optim.base import BaseOptimizer
-from samestep.optim.protocol import Group
-from samestep.optim.registry import register
-from samestep.optim.state import State, StateDtype, Storage, real
+from samestep.optim.core import loading, options, shards
+from samestep.optim.core.base import BaseOptimizer
+from samestep.optim.core.protocol import Group
+from samestep.optim.core.state import State, StateDtype, Storage, real
+from samestep.optim.tools.registry import register
 
 _SQUARE = State("square_avg", squared=True)
 _VARIANCE = State("variance", squared=True, chosen_as="square_avg")

@@ -13,11 +13,11 @@ from torch.optim.optimizer import ParamsT
 from samestep import torch_private
 from samestep.kernels import rules
 from samestep.kernels.kernel import Numbers, proceeds
-from samestep.optim import loading, options, shards
-from samestep.optim.base import BaseOptimizer
-from samestep.optim.protocol import Group
-from samestep.optim.registry import register
-from samestep.optim.state import State, StateDtype, Storage
+from samestep.optim.core import loading, options, shards
+from samestep.optim.core.base import BaseOptimizer
+from samestep.optim.core.protocol import Group
+from samestep.optim.core.state import State, StateDtype, Storage
+from samestep.optim.tools.registry import register
 from samestep.scalars import Scalar
 from samestep.tensors import is_dtensor, trainable
 

@@ -10,13 +10,13 @@ from torch.optim.optimizer import ParamsT
 from samestep.kernels import rules
 from samestep.kernels.kernel import Numbers, proceeds
 from samestep.kernels.ops import Ops
-from samestep.optim import blocks, division, loading, options, shards
 from samestep.optim.adam import MOMENTS
-from samestep.optim.matrix import ELEMENT_COST, MatrixOptimizer, wide_dtype
-from samestep.optim.protocol import Group
-from samestep.optim.registry import register
-from samestep.optim.shampoo_step import Piece, drop_non_finite, precondition
-from samestep.optim.state import State, StateDtype, Storage
+from samestep.optim.core import loading, options, shards
+from samestep.optim.core.protocol import Group
+from samestep.optim.core.state import State, StateDtype, Storage
+from samestep.optim.matrix import ELEMENT_COST, MatrixOptimizer, blocks, division, wide_dtype
+from samestep.optim.matrix.shampoo_step import Piece, drop_non_finite, precondition
+from samestep.optim.tools.registry import register
 from samestep.tensors import is_dtensor, row_count
 
 MOMENTUM = State("momentum_buffer")

@@ -6,7 +6,7 @@ import torch
 from torch.optim import Optimizer
 
 from samestep.nested import map_leaves
-from samestep.optim.division import owners
+from samestep.optim.matrix.division import owners
 from samestep.parallel.flat import broadcast
 from samestep.parallel.strategy import follows_rows, parameters_of, saved_parameters
 from samestep.tensors import row_count

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from samestep.optim import shards
-from samestep.optim.base import BaseOptimizer
-from samestep.optim.state import HALF_DTYPES, REST, Storage
+from samestep.optim.core import shards
+from samestep.optim.core.base import BaseOptimizer
+from samestep.optim.core.state import HALF_DTYPES, REST, Storage
 from samestep.precision import Precision, parameters_to_round
 from samestep.reporting import warn
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from samestep.optim.base import BaseOptimizer
+from samestep.optim.core.base import BaseOptimizer
 from samestep.parallel.strategy import Strategy, parameters_of
 from samestep.parallel.sums import mask_of
 from samestep.scalars import Flag, Scalar, is_one, where

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, ClassVar
@@ -14,28 +14,20 @@ from torch.optim.optimizer import ParamsT
 from samestep import torch_private
 from samestep.kernels.kernel import Numbers, proceeds
 from samestep.kernels.rules import Rule
-from samestep.optim import loading, options
-from samestep.optim.protocol import Capabilities, Group, ProtocolOptimizer, checked_scale, clip_factor
-from samestep.optim.runner import Runner
-from samestep.optim.state import State, StateDtype, Storage
+from samestep.optim.core.protocol import Capabilities, Group, checked_scale, clip_factor
+from samestep.optim.core.runner import Runner
+from samestep.optim.core.state import State, StateDtype
+from samestep.optim.core.stateful import StatefulOptimizer
 from samestep.scalars import Scalar
 
 _grad = attrgetter("grad")
 
 
-class BaseOptimizer(ProtocolOptimizer):
-    """A subclass says which state it keeps (`_states`) and runs its rule on a group (`_update`).
-
-    A parameter's state holds `step` and, in the formats that the group asks for, tensors whose first dimension is
-    the parameter's: rows of them are the state of those rows.
-    """
+class BaseOptimizer(StatefulOptimizer):
+    """A subclass says which state it keeps (`_states`) and runs its rule on a group (`_update`)."""
 
     elementwise: ClassVar[bool] = True
     """Whether any rows of a parameter can be updated without the others."""
-    all_states: ClassVar[tuple[State, ...]] = ()
-    """Every state that some options call for."""
-    telling_options: ClassVar[tuple[str, ...]] = ()
-    """Keys that a saved param group has only if it comes from this kind of optimizer."""
 
     clips_itself = True
     """False where the caller folds `max_grad_norm` into `scale`."""
@@ -45,7 +37,6 @@ class BaseOptimizer(ProtocolOptimizer):
     """What gradients are divided by as they are absorbed."""
 
     _runners: dict[Hashable, tuple[Any, Runner]]
-    _indices: dict[int, int]
     _pickled: ClassVar[tuple[str, ...]] = ("max_grad_norm", "rows", "_pending")
     _takes_sparse: ClassVar[bool] = False
     # GradScaler then leaves the unscaling and the skipping to `step`.
@@ -64,17 +55,12 @@ class BaseOptimizer(ProtocolOptimizer):
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"max_grad_norm must be positive, got {max_grad_norm}: pass None for no clipping")
         self.max_grad_norm = max_grad_norm
-        self.rows: dict[Tensor, range] = {}
-        """For a parameter in it, the only rows that this worker updates and holds state for."""
+        self.rows = {}
         self._pending = {}
         self._forget_plans()
         defaults = defaults | {"state_dtype": state_dtype, "master_bits": master_bits, "backend": backend}
         self._check_group(defaults)
         super().__init__(params, defaults)
-
-    def _states(self, group: Group) -> tuple[State, ...]:
-        """The state that this group's options call for."""
-        return self.all_states
 
     def _update(self, group: Group, params: list[Tensor], grads: list[Tensor], scaling: Numbers) -> None:
         """Updates these parameters of a group from their gradients times `scaling["factor"] / scaling["scale"]`.
@@ -82,28 +68,6 @@ class BaseOptimizer(ProtocolOptimizer):
         Unless `proceeds(scale, factor)`, nothing may change. That has been checked already if both are on the CPU.
         """
         raise NotImplementedError
-
-    def _check_group(self, group: Group) -> None:
-        """Raises if a group's options make no sense."""
-        options.check_common(group, self.all_states)
-
-    def _recheck_group(self, group: Group) -> None:
-        """The same for a group that has been in use, whose rate is a scheduler's: OneCycleLR can end just below 0."""
-        self._check_group(group | {"lr": 0.0})
-
-    def _conform(self, group: Group, storage: Storage, *, copy: bool = False) -> None:
-        """Gives one parameter the state that the group calls for. With `copy`, it has just been loaded."""
-        present = tuple(state for state in self.all_states if storage.stored_format(state) is not None)
-        storage.conform(tuple(dict.fromkeys(self._states(group) + present)), copy=copy)
-
-    def _check_loaded(self, group: Group, storage: Storage) -> None:
-        """Raises ValueError if the values cannot be this parameter's state."""
-        loading.check_values(storage, self.all_states, required=("step",))
-
-    def _merged_group(self, current: Group, saved: Group) -> Group:
-        """A group's options after a load. How state is stored remains this optimizer's choice."""
-        kept = {key: current[key] for key in ("state_dtype", "master_bits", "backend")}
-        return {key: current[key] for key in (*self.defaults, "param_names") if key in current} | saved | kept
 
     @property
     def capabilities(self) -> Capabilities:
@@ -206,28 +170,6 @@ class BaseOptimizer(ProtocolOptimizer):
             runner.plan(params, grads, values, partial(self._conformed, group))
         return runner.run(params, numbers, taken)
 
-    def _storage(self, group: Group, param: Tensor, values: dict[str, Any]) -> Storage:
-        if id(param) not in self._indices:
-            self._indices = {id(each): index for index, each in enumerate(self.params)}
-        return Storage(param, values, group, self.rows.get(param), self._indices[id(param)])
-
-    def _conformed(self, group: Group, param: Tensor) -> Storage:
-        """Access to a parameter's state, which is created or converted if need be."""
-        if param.is_cuda and not self.state[param] and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "this step would create optimizer state inside a CUDA graph, and each replay would reset it: "
-                "take one ordinary step, with every gradient present, before capturing"
-            )
-        storage = self._storage(group, param, self.state[param])
-        try:
-            self._conform(group, storage)
-        except ValueError as error:
-            raise ValueError(
-                f"the state of {loading.name_of(group, storage)} does not fit it: {error}. "
-                "After resizing a parameter, resize its state too or delete optimizer.state[param]"
-            ) from None
-        return storage
-
     def _average_param(self, group: Group, param: Tensor, workers: int) -> None:
         if param in self.rows:
             super()._average_param(group, param, workers)
@@ -237,15 +179,9 @@ class BaseOptimizer(ProtocolOptimizer):
             # Without state on every worker, only rounding to nearest gives them all the same weights.
             storage.write_weight(mean) if "weight_rest" in storage.values else param.copy_(mean)
 
-    def load_state_dict(self, state_dict: dict[str, Any], overrides: Mapping[str, Any] | None = None) -> None:
-        """Loads a copy of a state, converted to this optimizer's formats. If it is refused, nothing has changed.
-
-        `overrides` replace the stored hyperparameters of every group.
-        """
-        loading.load(self, state_dict, overrides)
-
     def _forget_plans(self) -> None:
-        self._runners, self._indices = {}, {}
+        super()._forget_plans()
+        self._runners = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: getattr(self, name) for name in self._pickled}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samestep.optim.module import OptimizerModule
+from samestep.optim.tools.module import OptimizerModule
 
 _FIXED = "(soap and max_preconditioner_dim cannot change during a run)"
 

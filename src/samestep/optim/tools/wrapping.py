@@ -8,7 +8,7 @@ import torch
 
 from samestep.kernels import memory
 from samestep.kernels.kernel import proceeds
-from samestep.optim.protocol import Capabilities, Group, ProtocolOptimizer, checked_scale
+from samestep.optim.core.protocol import Capabilities, Group, ProtocolOptimizer, checked_scale
 from samestep.scalars import Scalar
 
 _ELEMENTWISE = ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")

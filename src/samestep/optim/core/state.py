@@ -13,7 +13,7 @@ from samestep.kernels.formats import BLOCK, Block, Format, HalfRoot, HalfState, 
 from samestep.kernels.kernel import Kernel
 from samestep.kernels.memory import is_freed, memory_order
 from samestep.kernels.plan import Job, Plan
-from samestep.optim import shards
+from samestep.optim.core import shards
 from samestep.tensors import is_dtensor
 
 StateDtype = torch.dtype | Mapping[str, torch.dtype]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samestep.kernels.backends import BACKENDS
-from samestep.optim.state import STATE_DTYPES, State
+from samestep.optim.core.state import STATE_DTYPES, State
 
 _LABELS = {"lr": "learning rate", "eps": "epsilon value"}
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samestep import torch_private
 from samestep.kernels import memory
-from samestep.optim import shards
+from samestep.optim.core import shards
 from samestep.scalars import Scalar
 from samestep.tensors import is_dtensor
 

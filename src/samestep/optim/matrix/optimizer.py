@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from samestep import torch_private
-from samestep.optim import division, shards
-from samestep.optim.base import BaseOptimizer
-from samestep.optim.protocol import Group
-from samestep.optim.state import State
+from samestep.optim.core import shards
+from samestep.optim.core.base import BaseOptimizer
+from samestep.optim.core.protocol import Group
+from samestep.optim.core.state import State
+from samestep.optim.matrix import division
 from samestep.scalars import Scalar
 from samestep.tensors import row_count
 

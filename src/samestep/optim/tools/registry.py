@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch.optim.optimizer import ParamsT
 
-from samestep.optim.protocol import ProtocolOptimizer
-from samestep.optim.wrapping import wrap
+from samestep.optim.core.protocol import ProtocolOptimizer
+from samestep.optim.tools.wrapping import wrap
 
 Factory = TypeVar("Factory", bound=Callable[..., torch.optim.Optimizer])
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from samestep import torch_private
-from samestep.optim import kronecker
-from samestep.optim.protocol import Group
+from samestep.optim.core.protocol import Group
+from samestep.optim.matrix import kronecker
 
 
 class Piece(NamedTuple):

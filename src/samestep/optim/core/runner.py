@@ -13,8 +13,8 @@ from samestep.kernels.kernel import Kernel, Numbers
 from samestep.kernels.plan import Job, Plan
 from samestep.kernels.rules import Rule
 from samestep.kernels.survey import survey
-from samestep.optim import shards
-from samestep.optim.state import State, Storage, real
+from samestep.optim.core import shards
+from samestep.optim.core.state import State, Storage, real
 from samestep.tensors import is_dtensor
 
 

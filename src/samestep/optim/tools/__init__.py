@@ -1,0 +1,1 @@
+"""What works with any optimizer: building one from flags, wrapping torch's, and nested state."""
