@@ -6,9 +6,13 @@ from collections import namedtuple
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 import samestep
+from samestep.workers import Workers, metrics
+from samestep.workers.joining import Joiner
+from tests.data.loading import warnings_of
 
 Pair = namedtuple("Pair", "x y")
 
@@ -91,3 +95,78 @@ def take_turns(path):
 
 def test_main_first_and_barrier_hold_the_others_back(pool, tmp_path):
     assert pool(3, take_turns, tmp_path / "file") == [("downloaded", True)] * 3
+
+
+def detect(images, boxes):
+    return [{"boxes": torch.full((boxes, 4), float(image))} for image in images]
+
+
+def gather_detections(per_worker, boxes):
+    engine = samestep.Engine(device="cpu")
+    (images,) = (batch for batch in engine.prepare_data_loader(DataLoader(range(2 * per_worker), 2 * per_worker)))
+    for _ in engine.prepare_data_loader(DataLoader(range(2 * per_worker), 2 * per_worker)):
+        inside = warnings_of(engine.gather, detect(images, boxes))
+    return inside, warnings_of(engine.gather, detect(images, boxes))
+
+
+@pytest.mark.parametrize("per_worker", [1, 2])
+@pytest.mark.parametrize("boxes", [0, 1, 2])
+def test_a_list_of_dicts_stays_one_for_each_image_whatever_the_sizes(pool, per_worker, boxes):
+    for (inside, messages), (after, _) in pool(2, gather_detections, per_worker, boxes):
+        torch.testing.assert_close([inside, after], [detect(range(2 * per_worker), boxes)] * 2)
+        assert len(messages) == (per_worker == boxes == 2)
+
+
+TWO, FOUR, LABELS = torch.ones(2), torch.ones(4), torch.ones(2, dtype=torch.int64)
+BOXES = torch.ones(3, 4)
+LISTS = {
+    # What each of two workers gives, its samples, what `lists` is, the result, and whether it was a guess.
+    "inputs and labels": ([TWO, LABELS], 2, None, [FOUR, FOUR.long()], False),
+    "a tuple": ((TWO, TWO), 2, None, (FOUR, FOUR), False),
+    "a tuple after the loop": ((TWO, TWO), None, None, (FOUR, FOUR), False),
+    "more fields than samples": ([TWO, TWO, TWO], 2, None, [FOUR] * 3, False),
+    "boxes and their scores": ((BOXES, torch.ones(3)), 2, None, (torch.ones(6, 4), torch.ones(6)), False),
+    "outputs of three heads": ([{"y": TWO}] * 3, 2, None, [{"y": FOUR}] * 3, False),
+    "boxes of each image": ([BOXES, BOXES], 2, None, [BOXES] * 4, False),
+    "some of the images": ([{"boxes": BOXES}] * 2, 5, None, [{"boxes": BOXES}] * 4, False),
+    "rows of numbers after the loop": ([(1, 0.5), (2, 0.5)], None, None, [(1, 0.5), (2, 0.5)] * 2, False),
+    "a square": ([TWO, TWO], 2, None, [FOUR, FOUR], True),
+    "tensors after the loop": ([TWO, TWO], None, None, [FOUR, FOUR], True),
+    "a square of samples": (([TWO, TWO], TWO), 2, "samples", ([TWO] * 4, FOUR), False),
+    "a square of fields": ([{"y": TWO}] * 2, 2, "fields", [{"y": FOUR}] * 2, False),
+}
+
+
+@pytest.mark.parametrize(("value", "samples", "lists", "expected", "guessed"), LISTS.values(), ids=LISTS)
+def test_a_list_is_joined_as_what_it_holds_and_a_guess_is_warned_of(value, samples, lists, expected, guessed):
+    joined, messages = warnings_of(Joiner([samples] * 2, lists).join, [value, value], value)
+    torch.testing.assert_close(joined, expected)
+    assert ["cannot tell whether" in message for message in messages] == [True] * guessed
+
+
+@pytest.mark.parametrize("parts", [[{"x": TWO}, {"x": TWO, "y": TWO}], [None, TWO]])
+def test_what_only_some_workers_give_is_not_dropped_in_silence(parts):
+    with pytest.raises(ValueError, match="a value of the same form from every worker"):
+        Joiner([2, 2], None).join(parts, parts[0])
+
+
+class DeviceWithoutFloat64(TorchDispatchMode):
+    """Lets the meta device stand for MPS. Every tensor on it holds 1.5."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func is not torch.ops.aten._to_copy.default:
+            return func(*args, **kwargs)
+        source, target = args[0], torch.device(kwargs.get("device") or args[0].device)
+        dtype = kwargs.get("dtype") or source.dtype
+        assert torch.float64 not in (source.dtype, dtype) or not (source.is_meta or target.type == "meta")
+        if target.type == "meta":
+            self.sent = source
+        return torch.full(source.shape, 1.5, dtype=dtype) if source.is_meta else func(*args, **kwargs)
+
+
+def test_mean_makes_no_float64_on_the_device():
+    value = torch.empty(2, device="meta")
+    with DeviceWithoutFloat64() as device:
+        result = metrics.mean(Workers.join("cpu"), value, 3, 0)
+    assert (result.device, result.dtype, device.sent.tolist()) == (value.device, torch.float32, [1.5, 1.5])

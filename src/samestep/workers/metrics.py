@@ -1,27 +1,58 @@
-"""Puts workers' evaluation results together into those of one process."""
+"""Puts workers' evaluation results together into those of one process, once it is known that they share a batch."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
 
-from samestep.nested import children, map_leaves, rebuild
+from samestep.nested import map_leaves
+from samestep.reporting import warn
 from samestep.workers.group import Workers
+from samestep.workers.joining import Joiner
 
 
-def check_same_data(fingerprints: list[Any]) -> None:
-    """Refuses to go on if workers took their shares from different global batches."""
-    if any(fingerprint != fingerprints[0] for fingerprint in fingerprints):
-        raise RuntimeError(
-            "the workers disagree on what this batch holds, so samples would be lost or repeated. A sampler must draw "
-            "only from torch's, NumPy's or Python's global generator, or seed its own alike everywhere; a dataset that "
-            "gives each worker other samples needs shard=False; and every worker must start a loader equally often"
+class BatchCheck(NamedTuple):
+    """What workers compare of a global batch. It travels as one 32-bit number, a share's `fingerprint`."""
+
+    exact: int = 0
+    """A checksum of what cannot differ in a correct run, such as the indices."""
+    sketch: int = 0
+    """A checksum that also looks inside objects, which might hold something of their process."""
+    repeated: bool = False
+    """Whether two workers, each with batches of its own, have been seen to read the same samples."""
+
+    def pack(self) -> int:
+        return self.exact % 2**16 + self.sketch % 2**15 * 2**16 + self.repeated * 2**31
+
+    @classmethod
+    def unpack(cls, number: int) -> Self:
+        return cls(exact=number % 2**16, sketch=number // 2**16 % 2**15, repeated=number >= 2**31)
+
+
+_DISAGREEMENT = (
+    "the workers disagree on what this batch holds, so samples would be lost or repeated. A sampler or a stream must "
+    "draw only from torch's, NumPy's or Python's global generator, or seed its own alike everywhere; one that gives "
+    "each worker other samples needs shard=False; and every worker must start a loader equally often"
+)
+
+
+def check_same_data(fingerprints: list[Any], *, repeats_matter: bool = True) -> None:
+    """Refuses or warns if the workers' shares, which are about to be put together, do not make one global batch."""
+    checks = [BatchCheck.unpack(int(number)) for number in fingerprints]
+    if len({check.exact for check in checks}) > 1:
+        raise RuntimeError(_DISAGREEMENT)
+    if len({check.sketch for check in checks}) > 1:
+        warn(_DISAGREEMENT)
+    if repeats_matter and len(checks) > 1 and any(check.repeated for check in checks):
+        warn(
+            "two workers read the same samples from a loader with shard=False, so each of those counts twice: pass "
+            "shard=True to have them split, or let the dataset or the sampler give each rank its own"
         )
 
 
-def gather(workers: Workers, value: Any, samples: int | None, fingerprint: int) -> Any:
+def gather(workers: Workers, value: Any, samples: int | None, fingerprint: int, lists: str | None = None) -> Any:
     """All workers' per-sample `value`s, joined in rank order. This worker has `samples` of them, if that is known."""
+    if lists not in (None, "samples", "fields"):
+        raise ValueError(f"lists={lists!r} is unknown: use 'samples' for one item each, or 'fields' for [x, y]")
     parts = [(value, samples, fingerprint)]
     if workers.world_size > 1:
         # A clone, because pickle would send all of the tensor that a slice was taken from.
@@ -29,67 +60,28 @@ def gather(workers: Workers, value: Any, samples: int | None, fingerprint: int) 
         parts = workers.exchange("engine.gather", (None if samples == 0 else sent, samples, fingerprint))
     check_same_data([each for _, _, each in parts])
     kept = [(part, count) for part, count, _ in parts if count != 0]
-    return _join([part for part, _ in kept], [count for _, count in kept], value)
-
-
-def _join(parts: list[Any], counts: list[int | None], own: Any) -> Any:
-    first = parts[0]
-    if isinstance(first, torch.Tensor | np.ndarray):
-        if isinstance(first, torch.Tensor):
-            parts = [part.detach().to(getattr(own, "device", part.device)) for part in parts]
-        parts = [part if part.ndim else part[None] for part in parts]
-        if len({part.shape[1:] for part in parts}) > 1:
-            return [sample for part in parts for sample in part]
-        return torch.cat(parts) if isinstance(first, torch.Tensor) else np.concatenate(parts)
-    if first is None:
-        return None
-    if (items := children(first)) is None:
-        return parts
-    if type(first) in (list, tuple) and _are_samples(parts, counts):
-        return type(first)(_placed(sample, own) for part in parts for sample in part)
-    columns = [[part[key] for key in first] if isinstance(first, Mapping) else children(part) or [] for part in parts]
-    owns = children(own) or []
-    owns = owns if len(owns) == len(items) else items
-    joined = [_join(list(column), counts, like) for *column, like in zip(*columns, owns, strict=True)]
-    return rebuild(first, joined)
-
-
-def _are_samples(parts: list[Any], counts: list[int | None]) -> bool:
-    """Tells a list of samples, such as strings or ragged tensors, from a list of per-sample things, such as [x, y]."""
-    if len({len(part) for part in parts}) > 1:
-        return True
-    if not any(hasattr(item, "shape") or children(item) is not None for item in parts[0]):
-        return True
-    if any(count is None or len(part) != count for part, count in zip(parts, counts, strict=True)):
-        return False
-    return not all(_has_rows(item, len(part)) for part in parts for item in part)
-
-
-def _has_rows(value: Any, rows: int) -> bool:
-    if hasattr(value, "shape"):
-        return tuple(value.shape[:1]) == (rows,)
-    items = children(value)
-    if not items:
-        return False
-    return all(_has_rows(item, rows) for item in items) or (isinstance(items[0], str) and len(items) == rows)
-
-
-def _placed(sample: Any, own: Any) -> Any:
-    device = next((item.device for item in children(own) or [] if isinstance(item, torch.Tensor)), None)
-    return map_leaves(lambda tensor: tensor.detach().to(device), sample, torch.is_tensor)
+    return Joiner([count for _, count in kept], lists).join([part for part, _ in kept], value)
 
 
 def mean(workers: Workers, value: float | torch.Tensor, weight: float | torch.Tensor, fingerprint: int) -> Any:
     """Σ weight·value / Σ weight over the workers, in float64. A value of weight 0 is dropped, even if it is NaN."""
     if not float(weight) >= 0:
         raise ValueError(f"weight={weight!r} must be a number of items, 0 or more")
-    exact = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
+    # Each move and each cast is a call of its own, since a call that does both may cast on a device with no float64.
+    on_host = map_leaves(lambda tensor: tensor.detach().cpu(), value, torch.is_tensor)
+    exact = torch.as_tensor(on_host, dtype=torch.float64, device="cpu")
     own = [fingerprint, float(weight), *exact.flatten().tolist()]
-    rows = torch.tensor(workers.exchange("engine.mean", own), dtype=torch.float64, device="cpu")
-    check_same_data(rows[:, 0].tolist())
+    everyone = workers.exchange("engine.mean", own)
+    if len({len(row) for row in everyone}) > 1:
+        raise ValueError(
+            f"engine.mean needs as many numbers from every worker, and got {[len(row) - 2 for row in everyone]}: "
+            "take the mean over the samples first, or use engine.gather"
+        )
+    rows = torch.tensor(everyone, dtype=torch.float64, device="cpu")
+    check_same_data(rows[:, 0].tolist(), repeats_matter=False)
     rows = rows[rows[:, 1] > 0]
     weights, values = rows[:, 1:2], rows[:, 2:]
     result = (values[0] if len(rows) == 1 else (weights * values).sum(0) / weights.sum()).view(exact.shape)
     if not isinstance(value, torch.Tensor):
         return result.tolist()
-    return result.to(value.device, value.dtype if value.is_floating_point() else torch.get_default_dtype())
+    return result.to(value.dtype if value.is_floating_point() else torch.get_default_dtype()).to(value.device)
