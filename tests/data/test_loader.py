@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import resource
 import tracemalloc
 from collections import namedtuple
 from dataclasses import dataclass
@@ -377,3 +378,47 @@ def test_a_loader_subclass_with_its_own_iteration_is_refused():
 
     with pytest.raises(TypeError, match="has its own __iter__"):
         engine().prepare_data_loader(Doubling(range(4)))
+
+
+@pytest.mark.parametrize("hook", ["_get_iterator", "_index_sampler"])
+def test_a_loader_subclass_that_changes_its_batches_further_inside_is_warned_of(hook):
+    own = {"_get_iterator": lambda self: iter([]), "_index_sampler": property(lambda self: [])}
+    subclass = type("NodeLoader", (DataLoader,), {hook: own[hook]})
+    with pytest.warns(UserWarning, match=f"NodeLoader has its own {hook}, which a prepared loader bypasses"):
+        engine().prepare_data_loader(subclass(range(4)))
+
+
+def read_with_few_files():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        data = TensorDataset(torch.arange(2048), torch.rand(2048, 3), torch.ones(2048, dtype=torch.bool))
+        seen = read_steps(partial(DataLoader, data, 512, num_workers=2, timeout=30), micro_batch_size=4)
+        return [row for _, _, batches in seen for rows, _, _ in batches for row in rows.tolist()]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_step_of_many_micro_batches_needs_few_open_files(pool):
+    assert pool(1, read_with_few_files) == [list(range(2048))]
+
+
+def tensors_of_all_kinds(samples):
+    tokens = torch.arange(40_000).view(2, -1) + samples[0]
+    image = torch.rand(2, 3, 4, 5).bfloat16().to(memory_format=torch.channels_last)
+    others = [torch.tensor(1j).conj(), torch.eye(2).to_sparse(), torch.ones(0, 2), torch.ones(1).expand(3)]
+    return {"x": tokens[:, :-1], "y": tokens[:, 1:], "images": Pair(image, image), "others": others, "n": np.ones(2)}
+
+
+def test_micro_batches_from_a_loader_process_are_those_of_the_worker_itself():
+    def read(processes):
+        make_loader = counting(2, 2, num_workers=processes, collate_fn=tensors_of_all_kinds)
+        return micro_batches([read_steps(make_loader, micro_batch_size=1)])[0]
+
+    sent, own = read(1), read(0)
+    torch.testing.assert_close(sent, own, rtol=0, atol=0)
+    assert sent[0]["images"].x is sent[0]["images"].y
+    assert (sent[0]["x"].stride(), sent[0]["images"].x.stride()) == (own[0]["x"].stride(), own[0]["images"].x.stride())
+    loss = (torch.ones((), requires_grad=True) * sent[0]["x"]).sum()
+    sent[1]["x"].zero_()
+    loss.backward()  # It would raise if the two shared a version counter.

@@ -12,25 +12,23 @@ WORKERS = st.integers(1, 9)
 @given(SIZES, st.none() | SIZES, WORKERS)
 def test_every_sample_is_in_one_micro_batch_in_order_and_workers_are_even(samples, micro, workers):
     plan = cut_global(samples, micro, workers)
-    assert [i for pieces in plan for piece in pieces for i in range(piece.start, piece.stop)] == list(range(samples))
-    counts = [len(pieces) for pieces in plan]
+    assert [i for cuts in plan for cut in cuts for i in range(cut.start, cut.stop)] == list(range(samples))
+    counts = [len(cuts) for cuts in plan]
     assert len(counts) == workers
     assert counts[0] == max(counts) <= min(counts) + 1
-    assert all(0 < piece.stop - piece.start <= (micro or samples) for pieces in plan for piece in pieces)
+    assert all(0 < cut.stop - cut.start <= (micro or samples) for cuts in plan for cut in cuts)
 
 
 @given(SIZES, SIZES, WORKERS)
 def test_micro_batches_do_not_depend_on_the_number_of_workers(samples, micro, workers):
-    assert [piece for pieces in cut_global(samples, micro, workers) for piece in pieces] == cut_global(
-        samples, micro, 1
-    )[0]
+    assert [cut for cuts in cut_global(samples, micro, workers) for cut in cuts] == cut_global(samples, micro, 1)[0]
 
 
 @given(st.lists(SIZES, min_size=1, max_size=4), st.none() | SIZES)
 def test_per_worker_batches_stay_with_their_worker(parts, micro):
     plan = cut_per_worker(parts, micro, 4)
-    assert [sum(piece.stop - piece.start for piece in pieces) for pieces in plan] == parts + [0] * (4 - len(parts))
-    assert all(piece.part == rank for rank, pieces in enumerate(plan) for piece in pieces)
+    assert [sum(cut.stop - cut.start for cut in cuts) for cuts in plan] == parts + [0] * (4 - len(parts))
+    assert all(cut.part == rank for rank, cuts in enumerate(plan) for cut in cuts)
 
 
 def test_four_million_places_have_different_seeds_in_their_low_32_bits():

@@ -1,9 +1,8 @@
 """Shares of a map-style dataset: every worker runs the user's sampler, and fetches only its own samples."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +10,11 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sequential
 
 from samestep.data import processes
 from samestep.data.batches import Rows, fingerprint
+from samestep.data.draws import Draws
 from samestep.data.seeds import origin, seed_at, seed_host
-from samestep.data.share import Cutter, Place, Share, unchanged, with_last
+from samestep.data.share import Cutter, Place, Share, unchanged, with_next
+from samestep.data.sketches import Trace, trace_of
+from samestep.reporting import warn
 
 _DRAW_ONCE = (BatchSampler, RandomSampler, SequentialSampler)  # at the start of an epoch, if at all
 
@@ -39,6 +41,7 @@ class Task(NamedTuple):
     parts: list[Any]
     seed: int
     after: Place
+    trace: Trace
 
 
 @dataclass
@@ -53,10 +56,10 @@ class Fetcher:
     def __getitem__(self, task: Task) -> tuple[Share, Place]:
         check = task.after.fingerprint or 0
         if self.batched:
-            return self.cutter.take(task.parts, self._fetch, task.seed, check), task.after
+            return self.cutter.take(task.parts, self._fetch, task.seed, check, task.trace), task.after
         seed_host(seed_at(task.seed, 0, 0, 0 if self.cutter.shard else self.cutter.rank))
         parts = [Rows(self.collate_fn(self.dataset[index])) for index in task.parts]
-        return self.cutter.take(parts, unchanged, task.seed, check), task.after
+        return self.cutter.take(parts, unchanged, task.seed, check, task.trace), task.after
 
     def _fetch(self, indices: list[Any]) -> Any:
         if getattr(self.dataset, "__getitems__", None):
@@ -96,22 +99,32 @@ class Indexed:
 def _tasks(
     user: DataLoader, cutter: Cutter, generator_seeds: list[int], seed: int, purpose: str, start: Place
 ) -> Iterator[Task]:
-    steps = with_last(cutter.group(_sample(user, generator_seeds, origin(seed, f"{purpose} order"), start.epoch)))
+    order = Draws()
+    steps = cutter.group(_sample(user, generator_seeds, origin(seed, f"{purpose} order"), start.epoch, order))
     if start.batches:
         passed = next(islice(steps, start.batches - 1, None), None)
-        if start.fingerprint is not None and (passed is None or fingerprint(passed[0]) != start.fingerprint):
-            warnings.warn(
+        if start.fingerprint is not None and (passed is None or fingerprint(passed) != start.fingerprint):
+            warn(
                 f"the sampler gives epoch {start.epoch} another order than before, so the run goes on with other "
                 "batches than it would have: let it draw only from torch's, NumPy's or Python's global generator, "
-                "or seed its own in a set_epoch method",
-                stacklevel=2,
+                "or seed its own in a set_epoch method"
             )
+
+    def traced(parts: list[Any], batch: int) -> tuple[list[Any], Trace]:
+        # With batch_size=None, a sampler may yield whole batches of indices.
+        indices = list(chain.from_iterable(part if type(part) is list else [part] for part in parts))
+        return parts, trace_of(indices, with_rows=cutter.needs_rows(batch), drawn=order.happened)
+
     draws = origin(seed, f"{purpose} samples")
-    for batch, (parts, last) in enumerate(steps, start.batches):
-        yield Task(parts, seed_at(draws, batch, start.epoch), Place(start.epoch, batch + 1, last, fingerprint(parts)))
+    for batch, ((parts, trace), following) in enumerate(
+        with_next(map(traced, steps, count(start.batches))), start.batches
+    ):
+        due = None if following is None else following[1].sketch
+        after = Place(start.epoch, batch + 1, following is None, fingerprint(parts), due=due)
+        yield Task(parts, seed_at(draws, batch, start.epoch), after, trace)
 
 
-def _sample(user: DataLoader, generator_seeds: list[int], start: int, epoch: int) -> Iterator[Any]:
+def _sample(user: DataLoader, generator_seeds: list[int], start: int, epoch: int, order: Draws) -> Iterator[Any]:
     """The user's batches of indices. A sampler may draw at any yield, so each one has its own seed."""
     samplers = samplers_of(user)
     for sampler in samplers:
@@ -126,7 +139,8 @@ def _sample(user: DataLoader, generator_seeds: list[int], start: int, epoch: int
         states = [generator.get_state() for generator, _ in generators]
         for generator, generator_seed in generators:
             generator.manual_seed(seed_at(generator_seed, drawn, epoch))
-        found = list(islice(batches, 1))
+        with order.watched(drawn == 0):
+            found = list(islice(batches, 1))
         for (generator, _), state in zip(generators, states, strict=True):
             generator.set_state(state)
         if not found:

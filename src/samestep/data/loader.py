@@ -1,22 +1,31 @@
 """The loader that `Engine.prepare_data_loader` returns."""
 
-import warnings
+import inspect
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 from samestep.data.batches import fingerprint
+from samestep.data.history import History, with_due_checked
+from samestep.data.holdings import Holdings, length_of
 from samestep.data.indexed import Indexed, generators_of, samplers_of
+from samestep.data.plain import Clock, PlainEpoch, PlainEpochs
+from samestep.data.probe import Probe, probe_all, warn_if_datasets_differ
 from samestep.data.seeds import Generators
-from samestep.data.share import Cutter, MicroBatch, Place, Share, with_last
+from samestep.data.share import Cutter, MicroBatch, Place, Share, with_next
 from samestep.data.streams import Streamed, stateful_kind
 from samestep.data.transfer import Copy, has_streams, prefetched, to_device
-from samestep.data.uneven import aligned
+from samestep.data.uneven import NEXT_BATCH, aligned
+from samestep.reporting import listing, warn
 from samestep.workers import Workers
+
+# Where torch lets a subclass of DataLoader change its batches without an `__iter__` of its own.
+_LOADER_HOOKS = ("_get_iterator", "_index_sampler", "_auto_collation")
 
 
 def choose_cutter(
@@ -32,6 +41,7 @@ def choose_cutter(
             f"{type(loader).__name__} has its own __iter__, which a prepared loader would bypass: "
             "move that work into the dataset, the collate_fn or the loop, and pass a plain DataLoader"
         )
+    _warn_of_bypassed_hooks(loader)
     if batch_size_is not in ("global", "per_worker"):
         raise ValueError(f"batch_size_is={batch_size_is!r} is unknown: use 'global' or 'per_worker'")
     if micro_batch_size is not None and (type(micro_batch_size) is not int or micro_batch_size < 1):
@@ -45,10 +55,33 @@ def choose_cutter(
             "should keep its part, False if the dataset gives each worker other samples by itself"
         )
     if loader.num_workers and not getattr(loader, "in_order", True):
-        warnings.warn("in_order=False is ignored: workers must agree on the order of batches", stacklevel=3)
+        warn("in_order=False is ignored: workers must agree on the order of batches")
     shard = not distributed if shard is None else shard
     per_worker = batch_size_is == "per_worker"
     return Cutter(workers.rank, workers.world_size, micro_batch_size, shard, per_worker, loader.drop_last, fills=False)
+
+
+def _warn_of_bypassed_hooks(loader: DataLoader) -> None:
+    base = stateful_kind(loader) or DataLoader
+    own = [name for name in _LOADER_HOOKS if inspect.getattr_static(loader, name) is not getattr(base, name)]
+    # With filter_per_worker, torch_geometric's loaders do in their collate_fn what their iterator would.
+    if own and not getattr(loader, "filter_per_worker", False):
+        warn(
+            f"{type(loader).__name__} has its own {listing(own)}, which a prepared loader bypasses, so the batches "
+            "lack whatever that does: move its work into the dataset, the sampler or the collate_fn, and pass a plain "
+            "DataLoader. For torch_geometric's loaders, pass filter_per_worker=True"
+        )
+
+
+@dataclass
+class _Common:
+    """What the loaders of one engine know of each other."""
+
+    clock: Clock = field(default_factory=Clock)
+    histories: weakref.WeakSet[History] = field(default_factory=weakref.WeakSet)
+
+
+_COMMON: weakref.WeakKeyDictionary[Generators, _Common] = weakref.WeakKeyDictionary()
 
 
 class Loader:
@@ -75,8 +108,8 @@ class Loader:
         self.cutter = cutter
         self.place = Place()
         self.plain_epochs = 0
-        self._plain_place: Place | None = None
-        self._plain_resume: Place | None = None
+        common = _COMMON.setdefault(generators, _Common())
+        self._clock, self._plain = common.clock, PlainEpochs(name, common.clock)
         self._restored = False
         self._workers, self._generators, self._visit = workers, generators, visit
         self._device = device
@@ -85,9 +118,16 @@ class Loader:
         seeds = [generator.initial_seed() for generator in generators_of(user)]
         self._generator_seeds = workers.broadcast("engine.prepare_data_loader", seeds)
         self._sources = {loop: self._source(replace(cutter, fills=fills)) for loop, fills in self._fills.items()}
-        lengths = workers.exchange("engine.prepare_data_loader", _length(user))
         self._subset = _subset_fingerprint(user.dataset)
+        self._streamed = isinstance(user.dataset, IterableDataset)
+        self._holdings = Holdings.of(user.dataset)
+        self._history = History(user, name, self._holdings, common.histories)
+        self._probes: list[Probe] = []
+        everyone = workers.exchange("engine.prepare_data_loader", (length_of(user), self._holdings))
+        lengths = [length for length, _ in everyone]
         self._longest = None if None in lengths else max(lengths)  # type: ignore[type-var]
+        if workers.world_size > 1 and not self._streamed and (cutter.shard or self._sampler_splits_over_all()):
+            warn_if_datasets_differ(user.dataset, [holdings for _, holdings in everyone], workers, name)
 
     def __len__(self) -> int:
         """The steps in an epoch."""
@@ -106,7 +146,9 @@ class Loader:
                 "a loader with micro_batch_size gives steps, not batches: "
                 "write `for step in engine.steps(loader): for batch in step: ...`"
             )
-        return self._plain_epoch()
+        frame = inspect.currentframe()
+        by_generator = bool(frame and frame.f_back and frame.f_back.f_code.co_flags & inspect.CO_GENERATOR)
+        return self._plain_epoch(self._plain.make(by_generator))
 
     def check_bitwise(self) -> None:
         """Refuses to train where the micro-batches would depend on the number of workers."""
@@ -114,10 +156,9 @@ class Loader:
             size = self._batch_size() or "the batch size"
             raise ValueError(f"bitwise=True needs micro_batch_size: pass a divisor of {size} to prepare_data_loader")
         if self.cutter.world_size > 1 and (self.cutter.per_worker or not self.cutter.shard):
-            warnings.warn(
+            warn(
                 "with batch_size_is='per_worker' or shard=False the batches depend on the number of workers, so "
-                f"bitwise=True gives the same bits only on {self.cutter.world_size}",
-                stacklevel=3,
+                f"bitwise=True gives the same bits only on {self.cutter.world_size}"
             )
 
     def training_epoch(self) -> Iterator[tuple[Share, Place]]:
@@ -127,7 +168,7 @@ class Loader:
             for _ in self._read("steps", self.place):
                 break
         self._restored = False
-        return self._read("steps", Place(self.place.epoch + 1) if self.place.ended else self.place)
+        return self._training_shares(Place(self.place.epoch + 1) if self.place.ended else self.place)
 
     def on_device(self, micro_batches: list[Any]) -> Iterator[Any]:
         if self._device is None:
@@ -136,14 +177,25 @@ class Loader:
             return prefetched(micro_batches, self._device)
         return (to_device(micro_batch, self._device) for micro_batch in micro_batches)
 
-    def _plain_epoch(self) -> Iterator[Any]:
-        start, self._plain_resume = self._plain_resume or Place(self.plain_epochs), None
+    def _training_shares(self, start: Place) -> Iterator[tuple[Share, Place]]:
+        try:
+            for share, place in self._read("steps", start):
+                if place.batches == 1:
+                    self._history.epoch_begins(place.epoch, share.trace)
+                self._clock.steps_begun += 1
+                self._clock.in_step = True
+                yield share, place
+        finally:
+            self._clock.in_step = False
+
+    def _plain_epoch(self, epoch: PlainEpoch) -> Iterator[Any]:
+        start = self._plain.start(epoch) or Place(self.plain_epochs)
         self.plain_epochs = start.epoch + 1
         rank = self._workers.rank
         with self._generators.borrowed():
             try:
                 for share, after in self._read("plain", start):
-                    self._plain_place = after
+                    self._plain.advance(epoch, after)
                     (batch,) = self.on_device(share.micro_batches or share.filler)
                     place = sum(share.counts[:rank])
                     self._generators.visit(f"plain {self.name}", after.batches, start.epoch, place)
@@ -151,7 +203,7 @@ class Loader:
                     with self._visit(micro_batch, self._batch_size() or 1):
                         yield batch
             finally:
-                self._plain_place = None
+                self._plain.end(epoch)
 
     def _source(self, cutter: Cutter) -> Indexed | Streamed:
         if isinstance(self.user.dataset, IterableDataset):
@@ -161,11 +213,11 @@ class Loader:
     def _read(self, loop: str, start: Place) -> Iterator[tuple[Share, Place]]:
         # The training order must not depend on which other loaders were prepared, as a default name does.
         purpose = loop if loop == "steps" else f"{loop} {self.name}"
-        shares = self._sources[loop].read(self._generators.seed, purpose, start)
+        shares = with_due_checked(self._sources[loop].read(self._generators.seed, purpose, start), start, self.name)
         if not self.cutter.shard:
-            shares = aligned(shares, start, self._workers, self._fills[loop])
+            shares = aligned(shares, start, self._workers, self._fills[loop], self._same_dataset)
         if self._prefetch:
-            shares = (item for item, _ in with_last(map(self._start_copy, shares)))
+            shares = (item for item, _ in with_next(map(self._start_copy, shares)))
         empty = start.batches == 0
         for share, place in shares:
             if empty and loop == "steps" and start.epoch == 0:
@@ -178,13 +230,23 @@ class Loader:
                 "than a batch with drop_last=True, or can be read only once"
             )
 
+    def _sampler_splits_over_all(self) -> bool:
+        samplers = (each for each in samplers_of(self.user) if isinstance(each, DistributedSampler))
+        return any(each.num_replicas == self._workers.world_size for each in samplers)
+
+    def _same_dataset(self, rank: int, other: int) -> bool:
+        """Whether two workers that read the same rows get the same samples: an index says nothing by itself."""
+        if self._streamed:
+            return True
+        self._probes = self._probes or probe_all(self.user.dataset, self._holdings, self._workers, NEXT_BATCH)
+        return self._probes[rank].matches(self._probes[other])
+
     def _warn_if_idle(self, share: Share) -> None:
         if self.cutter.shard and self._batch_size() and not all(share.counts) and self._workers.is_main:
-            warnings.warn(
+            warn(
                 f"{share.counts.count(0)} of {len(share.counts)} workers have nothing to do: a batch of "
                 f"{share.samples} makes only {sum(share.counts)} micro-batches. Lower micro_batch_size, or use "
-                "fewer workers",
-                stacklevel=2,
+                "fewer workers"
             )
 
     def _start_copy(self, item: tuple[Share, Place]) -> tuple[Share, Place]:
@@ -202,17 +264,18 @@ class Loader:
     @property
     def per_worker(self) -> bool:
         """Whether the saved place is each worker's own."""
-        return not self.cutter.shard and (self.place != Place() or self._unfinished_plain() is not None)
+        return not self.cutter.shard and (self.place != Place() or self._plain.unfinished() is not None)
 
     def state_dict(self) -> dict[str, Any]:
-        plain = self._unfinished_plain()
         return {
             "place": self.place._asdict(),
             "plain_epochs": self.plain_epochs,
-            "plain_place": None if plain is None else plain._asdict(),
+            **self._plain.state_dict(),
             "generator_seeds": self._generator_seeds,
             "layout": self._layout(),
             "subset": self._subset,
+            "tables": self._holdings.tables,
+            "history": self._history.state_dict(self.place),
         }
 
     def check_state(self, state: dict[str, Any]) -> None:
@@ -223,7 +286,7 @@ class Loader:
                 continue
             change = f"loader {self.name!r} had {what} {stored} in the checkpoint, and has {now} now"
             if what == "micro_batch_size":
-                warnings.warn(f"{change}: dropout, augmentation and BatchNorm will differ from here on", stacklevel=2)
+                warn(f"{change}: dropout, augmentation and BatchNorm will differ from here on")
             else:
                 raise ValueError(f"{change}: go back to {stored}, or start a new run from load(path, models_only=True)")
         if state["subset"] != self._subset:
@@ -231,28 +294,32 @@ class Loader:
                 f"loader {self.name!r} reads another Subset of its dataset than the stored run did: split it under the "
                 "stored run's seed, which `samestep inspect` shows, by giving that to Engine"
             )
+        # A stream is judged by the batch that is due, and a dataset with a state may be about to get its data back.
+        fixed = not self._streamed and not hasattr(self.user.dataset, "state_dict")
+        if fixed and (changed := self._holdings.changed_tables(state.get("tables", {}))):
+            warn(
+                f"loader {self.name!r} has other data in {listing(changed)} than the stored run had, so the run goes "
+                "on with other batches than it would have: build the dataset alike at every start, from sorted lists "
+                "of files and under a fixed seed"
+            )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.place = Place(**state["place"])
         self.plain_epochs = state["plain_epochs"]
-        self._plain_resume = state["plain_place"] and Place(**state["plain_place"])
+        self._plain.load_state_dict(state)
+        self._history.load_state_dict(state.get("history", {}), self.place)
         if len(state["generator_seeds"]) == len(self._generator_seeds):
             self._generator_seeds[:] = state["generator_seeds"]
         self._restored = True
 
-    def _unfinished_plain(self) -> Place | None:
-        place = self._plain_place or self._plain_resume
-        return None if place is None or place.ended else place
-
     def _layout(self) -> dict[str, Any]:
         """What must stay the same for a count of global batches to name the same place."""
-        streamed = isinstance(self.user.dataset, IterableDataset)
         return {
             "global batch size": self._batch_size(),
-            "dataset length": _length(self.user.dataset),
+            "dataset length": length_of(self.user.dataset),
             # A batch sampler with no fixed size, such as one that buckets by length, may vary in length by epoch.
-            "steps per epoch": self._batch_size() and _length(self),
-            "num_workers": self.user.num_workers if streamed else None,
+            "steps per epoch": self._batch_size() and length_of(self),
+            "num_workers": self.user.num_workers if self._streamed else None,
             "micro_batch_size": self.cutter.micro_batch_size,
         }
 
@@ -263,9 +330,3 @@ def _subset_fingerprint(dataset: Any) -> int:
         return 0
     indices = dataset.indices
     return fingerprint(repr(indices) if isinstance(indices, range) else indices, _subset_fingerprint(dataset.dataset))
-
-
-def _length(sized: Any) -> int | None:
-    with suppress(TypeError, NotImplementedError):
-        return len(sized)
-    return None

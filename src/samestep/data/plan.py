@@ -6,29 +6,29 @@ from typing import NamedTuple
 from samestep.workers.group import worker_range
 
 
-class Piece(NamedTuple):
-    """One micro-batch: these samples of that part of the global batch."""
+class Cut(NamedTuple):
+    """Which samples make one micro-batch: these, of that one of the user's batches in the step."""
 
     part: int
     start: int
     stop: int
 
 
-def cut_global(samples: int, micro_batch_size: int | None, world_size: int) -> list[list[Piece]]:
+def cut_global(samples: int, micro_batch_size: int | None, world_size: int) -> list[list[Cut]]:
     """Each worker's micro-batches of one global batch. With a `micro_batch_size`, the cuts ignore `world_size`."""
     if micro_batch_size is None:
         shares = (worker_range(samples, rank, world_size) for rank in range(world_size))
-        return [[Piece(0, share.start, share.stop)] if share else [] for share in shares]
-    pieces = _cut(0, samples, micro_batch_size)
-    runs = (worker_range(len(pieces), rank, world_size) for rank in range(world_size))
-    return [pieces[run.start : run.stop] for run in runs]
+        return [[Cut(0, share.start, share.stop)] if share else [] for share in shares]
+    cuts = _cuts_of(0, samples, micro_batch_size)
+    runs = (worker_range(len(cuts), rank, world_size) for rank in range(world_size))
+    return [cuts[run.start : run.stop] for run in runs]
 
 
-def cut_per_worker(parts: Sequence[int], micro_batch_size: int | None, world_size: int) -> list[list[Piece]]:
+def cut_per_worker(parts: Sequence[int], micro_batch_size: int | None, world_size: int) -> list[list[Cut]]:
     """Each worker's micro-batches when the worker of rank r is due part r, of `parts[r]` samples."""
-    owned = [_cut(part, samples, micro_batch_size or samples) for part, samples in enumerate(parts)]
+    owned = [_cuts_of(part, samples, micro_batch_size or samples) for part, samples in enumerate(parts)]
     return owned + [[] for _ in range(world_size - len(parts))]
 
 
-def _cut(part: int, samples: int, size: int) -> list[Piece]:
-    return [Piece(part, start, min(start + size, samples)) for start in range(0, samples, size or 1)]
+def _cuts_of(part: int, samples: int, size: int) -> list[Cut]:
+    return [Cut(part, start, min(start + size, samples)) for start in range(0, samples, size or 1)]

@@ -2,14 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
-from samestep.data.plan import Piece, cut_global, cut_per_worker
+from torch.utils.data import get_worker_info
+
+from samestep.data.parcel import Parcel
+from samestep.data.plan import Cut, cut_global, cut_per_worker
 from samestep.data.seeds import seed_at, seed_host
+from samestep.data.sketches import Trace
+from samestep.workers.metrics import BatchCheck
 
 # Where each worker's batches are its own, no worker knows its places while it loads: each counts from its own base.
 _PLACES_PER_WORKER = 1024
+# There, they compare this many batches of each epoch sample by sample.
+_BATCHES_COMPARED = 256
 
 
 class Share(NamedTuple):
@@ -19,8 +26,9 @@ class Share(NamedTuple):
     sizes: list[int]
     counts: list[int]  # of every worker's micro-batches
     samples: int  # in the global batch
-    fingerprint: int  # of the global batch, for workers to compare
+    fingerprint: int  # a packed `BatchCheck` of the global batch, for workers to compare
     filler: list[Any]  # one micro-batch to repeat, if this worker has none and must run the loop's body
+    trace: Trace = Trace()
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +51,7 @@ class Place(NamedTuple):
     ended: bool = False
     fingerprint: int | None = None  # of the latest batch, to tell whether the sampler repeats itself on a resume
     stream: dict[str, Any] | None = None  # a StatefulDataLoader's state
+    due: int | None = None  # the sketch of the next batch, if the epoch has one
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,11 @@ class Cutter:
         while (parts := list(islice(batches, self.parts))) and (len(parts) == self.parts or not self.drop_last):
             yield parts
 
-    def take(self, parts: Sequence[Any], load: Callable[[Any], Any], seed: int, fingerprint: int) -> Share:
+    def needs_rows(self, batch: int) -> bool:
+        """Whether a check looks at each sample of this batch of an epoch."""
+        return batch == 0 or (not self.shard and self.world_size > 1 and batch < _BATCHES_COMPARED)
+
+    def take(self, parts: Sequence[Any], load: Callable[[Any], Any], seed: int, exact: int, trace: Trace) -> Share:
         """Calls `load` on this worker's slices of `parts`, each under the seed of its place."""
         sizes = [len(part) for part in parts]
         if not self.shard:
@@ -77,29 +90,25 @@ class Cutter:
             plan, rank = cut_per_worker(sizes, self.micro_batch_size, self.world_size), self.rank
         else:
             plan, rank = cut_global(sizes[0], self.micro_batch_size, self.world_size), self.rank
-        counts = [len(pieces) for pieces in plan]
+        counts = [len(cuts) for cuts in plan]
         first = sum(counts[:rank]) if self.shard else self.rank * _PLACES_PER_WORKER
 
-        def fetch(piece: Piece, place: int) -> Any:
+        def fetch(cut: Cut, place: int) -> Any:
             seed_host(seed_at(seed, 0, 0, place))
-            return load(parts[piece.part][piece.start : piece.stop])
+            return load(parts[cut.part][cut.start : cut.stop])
 
         own = plan[rank]
-        micro_batches = [fetch(piece, place) for place, piece in enumerate(own, first)]
+        fetched = (fetch(cut, place) for place, cut in enumerate(own, first))
+        micro_batches: Any = Parcel(fetched) if len(own) > 1 and get_worker_info() else list(fetched)
         filler = [fetch(plan[0][0], 0)] if self.fills and not own else []
-        return Share(micro_batches, [p.stop - p.start for p in own], counts, sum(sizes), fingerprint, filler)
+        check = BatchCheck(exact, trace.sketch).pack()
+        return Share(micro_batches, [cut.stop - cut.start for cut in own], counts, sum(sizes), check, filler, trace)
 
 
 def unchanged(value: Any) -> Any:
     return value
 
 
-def with_last(items: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
-    """Each item, and whether it is the last. It reads one ahead."""
-    held: list[Any] = []
-    for item in items:
-        if held:
-            yield held.pop(), False
-        held.append(item)
-    if held:
-        yield held.pop(), True
+def with_next(items: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each item, and the one after it or `None`. It reads one ahead."""
+    return pairwise(chain(items, [None]))

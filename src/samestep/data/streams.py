@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Self
 
 import torch
@@ -11,8 +11,10 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from samestep.data import processes
 from samestep.data.batches import Rows, fingerprint
+from samestep.data.draws import Draws
 from samestep.data.seeds import origin, seed_at, seed_host
-from samestep.data.share import Cutter, Place, Share, unchanged, with_last
+from samestep.data.share import Cutter, Place, Share, unchanged, with_next
+from samestep.data.sketches import trace_of
 
 
 def stateful_kind(loader: DataLoader) -> type[DataLoader] | None:
@@ -35,10 +37,10 @@ class Stream(IterableDataset):
             self.setting.share_memory_()
 
     def __iter__(self) -> Iterator[Share]:
-        return Reader(self)
+        return StreamIterator(self)
 
 
-class Reader:
+class StreamIterator:
     """One process's pass over the stream. `StatefulDataLoader` saves and restores its place."""
 
     def __init__(self, stream: Stream) -> None:
@@ -47,6 +49,7 @@ class Reader:
         info = get_worker_info()
         self._process, self._processes = (info.id, info.num_workers) if info else (0, 1)
         self._steps = 0
+        self._shuffle = Draws()
         if hasattr(stream.dataset, "set_epoch"):
             stream.dataset.set_epoch(self._epoch)
         self._samples: Iterator[Any] | None = None
@@ -58,13 +61,18 @@ class Reader:
         stream, samples = self._stream, self._open()
         batch = self._steps * self._processes + self._process
         seed_host(seed_at(self._order, batch, self._epoch))
-        parts = next(stream.cutter.group(self._batches(samples)))
+        with self._shuffle.watched(batch == 0):
+            parts = next(stream.cutter.group(self._batches(samples)), None)
+        if parts is None:
+            raise StopIteration
         self._steps += 1
         check = fingerprint(parts) if batch == 0 and stream.cutter.shard and stream.cutter.world_size > 1 else 0
+        rows = parts if stream.batch_size is None else list(chain.from_iterable(parts))
+        trace = trace_of(rows, with_rows=stream.cutter.needs_rows(batch), drawn=self._shuffle.happened)
         seed = seed_at(self._draws, batch, self._epoch)
         if stream.batch_size is None:
-            return stream.cutter.take([Rows(part) for part in parts], unchanged, seed, check)
-        return stream.cutter.take(parts, stream.collate_fn, seed, check)
+            return stream.cutter.take([Rows(part) for part in parts], unchanged, seed, check, trace)
+        return stream.cutter.take(parts, stream.collate_fn, seed, check, trace)
 
     def state_dict(self) -> dict[str, Any]:
         holders = {"dataset": self._stream.dataset, "iterator": self._samples}
@@ -86,7 +94,8 @@ class Reader:
     def _open(self) -> Iterator[Any]:
         if self._samples is None:
             seed_host(seed_at(self._order, self._process, self._epoch, 1))
-            self._samples = iter(self._stream.dataset)
+            with self._shuffle.watched():
+                self._samples = iter(self._stream.dataset)
         return self._samples
 
     def _batches(self, samples: Iterator[Any]) -> Iterator[Any]:
@@ -119,8 +128,9 @@ class Streamed:
         try:
             shares = islice(processes.start(self._inner), 0 if restored else start.batches, None)
             with_states = ((share, self._inner.state_dict() if self._stateful else None) for share in shares)
-            for batches, ((share, state), last) in enumerate(with_last(with_states), start.batches + 1):
-                yield share, Place(start.epoch, batches, last, None, state)
+            for batches, ((share, state), following) in enumerate(with_next(with_states), start.batches + 1):
+                due = None if following is None else following[0].trace.sketch
+                yield share, Place(start.epoch, batches, following is None, stream=state, due=due)
         finally:
             if self._stateful and not self._inner.persistent_workers:
                 self._inner.load_state_dict({})  # It holds on to its iterator, and so to its processes.

@@ -1,0 +1,167 @@
+"""Checksums of samples that cost little however large a sample is, and that run none of the user's code.
+
+Unlike `batches.fingerprint`, a sketch looks inside objects, and reads only some of a long array's values. So values
+with different sketches differ, and values with the same sketch most likely do not.
+"""
+
+import functools
+import hashlib
+import inspect
+import os
+import zlib
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import PurePath
+from types import MemberDescriptorType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+_MOST_VALUES = 256  # of an array
+_MOST_ITEMS = 16  # of a list
+_MOST_PARTS = 256  # of a sample
+_MOST_SAMPLES = 32  # of a batch
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What a loader notes of a batch, to compare it with other workers', other loaders' and a stored run's."""
+
+    sketch: int = 0
+    rows: tuple[int, ...] = ()
+    """A sketch of each sample or index, in the batches for which a check needs them."""
+    drawn: bool = False
+    """In an epoch's first batch: whether choosing it drew from the global generators."""
+
+
+def trace_of(samples: Sequence[Any], *, with_rows: bool, drawn: bool) -> Trace:
+    if with_rows:
+        rows = tuple(map(sketch, samples))
+        return Trace(_digest([len(samples), *spread(rows, _MOST_SAMPLES)]), rows, drawn)
+    return Trace(_digest([len(samples), *map(sketch, spread(samples, _MOST_SAMPLES))]), (), drawn)
+
+
+def sketch(value: Any, *, any_folder: bool = False) -> int:
+    """One number for `value`. With `any_folder`, paths count by their file names alone."""
+    return _digest([value % 2**64] if type(value) is int else part_sketches(value, any_folder=any_folder))
+
+
+def part_sketches(value: Any, *, any_folder: bool = False) -> list[int]:
+    """A checksum of each array, string and number in `value`, the outer ones first."""
+    found, pending = [], deque([value])
+    for _ in range(_MOST_PARTS):
+        if not pending:
+            break
+        value = pending.popleft()
+        try:
+            if any_folder and isinstance(value, str | PurePath):
+                value = os.path.basename(value)
+            if (data := _bytes_of(value)) is not None:
+                found.append(zlib.crc32(data))
+            else:
+                pending += _parts_of(value)
+        except Exception:  # Samples can be of any type, and a check must not be what ends a run.
+            continue
+    return found
+
+
+def spread(items: Any, most: int) -> Sequence[Any]:
+    """Up to `most` items of a sequence, evenly from its first to its last."""
+    if len(items) <= most:
+        return items
+    return [items[number * (len(items) - 1) // (most - 1)] for number in range(most)]
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """What an object has stored. Properties and `__getattr__` are not asked, since they may load something."""
+    if isinstance(value, type | ModuleType):
+        return {}
+    found: dict[str, Any] = {}
+    with suppress(AttributeError):
+        found |= object.__getattribute__(value, "__dict__")
+    kind: Any = type(value)
+    for name, slot in _slots(kind):
+        with suppress(AttributeError):
+            found[name] = slot.__get__(value)
+    return found
+
+
+def _digest(numbers: list[int]) -> int:
+    # Not a CRC, which is so regular that the sums over two different sets of indices are often equal.
+    return int.from_bytes(hashlib.blake2b(array("Q", numbers), digest_size=6).digest())
+
+
+def _bytes_of(value: Any) -> bytes | None:
+    """Some of the contents of a value that has no parts."""
+    if isinstance(value, torch.Tensor):
+        value = _as_array(value)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUMm":
+        few = value if value.size <= _MOST_VALUES else value.flat[:: _stride(value.size)]
+        return few.tobytes() + value.size.to_bytes(8)
+    if isinstance(value, int | float | complex | range | PurePath):
+        return (hex(value) if type(value) is int else str(value)).encode(errors="replace")
+    if isinstance(value, str | bytes):
+        text = value if len(value) <= 4 * _MOST_VALUES else value[:: _stride(len(value))]
+        return (text.encode(errors="replace") if isinstance(text, str) else text) + len(value).to_bytes(8)
+    if type(value) is list and value and type(value[0]) in (int, float):
+        with suppress(TypeError, OverflowError):
+            return array("d", [len(value), *value[:: _stride(len(value))]]).tobytes()
+    return None
+
+
+def _stride(size: int) -> int:
+    return size // _MOST_VALUES | 1  # Odd, so as not to stay in one column of a table.
+
+
+def _as_array(tensor: torch.Tensor) -> np.ndarray | None:
+    """`None` for a sparse or nested tensor, and for one on an accelerator, which reading would wait for."""
+    with suppress(TypeError, RuntimeError):
+        return tensor.numpy()
+    with suppress(TypeError, RuntimeError, KeyError):  # NumPy has no bfloat16.
+        return tensor.detach().view(_INTEGERS[tensor.element_size()]).numpy()
+    return None
+
+
+def _parts_of(value: Any) -> Sequence[Any]:
+    if isinstance(value, list | tuple | deque):
+        return spread(value, _MOST_ITEMS)
+    if isinstance(value, dict):
+        # A dict that was built from a set has its keys in another order in each process.
+        keys = sorted(dict.keys(value), key=_name_of) if len(value) <= _MOST_PARTS else []
+        return [dict.__getitem__(value, key) for key in keys]
+    if isinstance(value, np.ndarray):
+        return spread(value.flat[:: _stride(value.size)].tolist(), _MOST_ITEMS)
+    if value is None or isinstance(value, torch.Tensor):
+        return []
+    # An object is what it was built from. Its other attributes may be caches, which only some workers have filled.
+    stored = attributes(value)
+    kind: Any = type(value)
+    for names in _arguments(kind):
+        if given := [item for name, item in stored.items() if name.lstrip("_") in names]:
+            return given
+    return [item for name, item in stored.items() if not name.startswith("_")]
+
+
+def _name_of(key: Any) -> str:
+    return str(key) if isinstance(key, str | int) else ""
+
+
+@functools.lru_cache(maxsize=256)
+def _arguments(kind: Any) -> tuple[set[str], set[str]]:
+    """The names of a constructor's arguments: without those that are `None` until something fills them, and all."""
+    try:
+        parameters = inspect.signature(kind).parameters
+    except (TypeError, ValueError):
+        return set(), set()
+    return {name for name, each in parameters.items() if each.default is not None}, set(parameters)
+
+
+@functools.lru_cache(maxsize=256)
+def _slots(kind: Any) -> list[tuple[str, Any]]:
+    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
+    return [(name, member) for name, member in members if isinstance(member, MemberDescriptorType)]
