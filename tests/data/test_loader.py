@@ -4,6 +4,9 @@ import multiprocessing
 import os
 import random
 import resource
+import signal
+import subprocess
+import time
 import tracemalloc
 from collections import namedtuple
 from dataclasses import dataclass
@@ -422,3 +425,49 @@ def test_micro_batches_from_a_loader_process_are_those_of_the_worker_itself():
     loss = (torch.ones((), requires_grad=True) * sent[0]["x"]).sum()
     sent[1]["x"].zero_()
     loss.backward()  # It would raise if the two shared a version counter.
+
+
+def ends_on_sigterm():
+    child = subprocess.Popen(["sleep", "10"])
+    child.terminate()
+    return child.wait()
+
+
+class StartsProcesses(Dataset):
+    def __getitem__(self, from_sampler):
+        os.kill(os.getpid(), signal.SIGTERM)  # As a scheduler does to every process of a job.
+        if not (forked := os.fork()):
+            time.sleep(10)
+            os._exit(0)
+        os.kill(forked, signal.SIGTERM)
+        return from_sampler, ends_on_sigterm(), os.waitstatus_to_exitcode(os.waitpid(forked, 0)[1])
+
+
+class StartsAProcess(Sampler):
+    def __iter__(self):
+        yield ends_on_sigterm()
+
+
+def test_a_loader_process_outlives_sigterm_but_the_processes_that_the_user_starts_do_not():
+    make_loader = partial(DataLoader, StartsProcesses(), sampler=StartsAProcess(), num_workers=1, collate_fn=list)
+    assert global_batches([read_steps(make_loader)]) == [[(-signal.SIGTERM,) * 3]]
+
+
+def stuck_after_the_first(samples):
+    time.sleep(600 * (samples != [0]))
+    return samples
+
+
+def leave_with_a_stuck_loader_process():
+    loader = engine().prepare_data_loader(DataLoader(range(4), num_workers=1, collate_fn=stuck_after_the_first))
+    leave_with_a_stuck_loader_process.kept = iter(loader)
+    next(leave_with_a_stuck_loader_process.kept)
+
+
+def test_a_stuck_loader_process_does_not_keep_its_worker_from_ending():
+    worker = multiprocessing.get_context("fork").Process(target=leave_with_a_stuck_loader_process)
+    worker.start()
+    worker.join(60)
+    code = worker.exitcode
+    worker.kill()
+    assert code == 0

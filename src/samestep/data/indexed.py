@@ -92,7 +92,7 @@ class Indexed:
         tasks = _tasks(self._user, self._fetcher.cutter, list(self._generator_seeds), seed, purpose, start)
         if not self._user.num_workers and not self._user.pin_memory:
             return map(self._fetcher.__getitem__, tasks)
-        self._tasks.pending = tasks
+        self._tasks.pending = processes.with_signals_let_through(tasks) if self._user.num_workers else tasks
         return processes.start(self._inner)
 
 

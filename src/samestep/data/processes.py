@@ -1,11 +1,15 @@
 """Runs our own dataset wrappers in loader processes, set up as the user's loader asked."""
 
+import multiprocessing
 import os
 import signal
 import threading
+import time
+import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing import parent_process
+from multiprocessing import util
 from typing import Any
 
 import torch
@@ -14,6 +18,8 @@ from torch.utils.data import DataLoader, get_worker_info
 from samestep.data.share import unchanged
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_GRACE_SECONDS = 0.5
+_started: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def loader_like(user: DataLoader, dataset: Any, kind: type[DataLoader] = DataLoader, **options: Any) -> DataLoader:
@@ -35,22 +41,42 @@ def loader_like(user: DataLoader, dataset: Any, kind: type[DataLoader] = DataLoa
 
 
 def start(loader: DataLoader) -> Iterator[Any]:
-    """Starts an epoch. New loader processes inherit a mask that holds back Ctrl-C and SIGTERM."""
+    """Starts an epoch. New loader processes hold back Ctrl-C and SIGTERM until they are ready to ignore them."""
     if loader.num_workers == 0 or not hasattr(signal, "pthread_sigmask"):
         return iter(loader)
+    if (loader.multiprocessing_context or multiprocessing).get_start_method() == "forkserver":
+        from multiprocessing import forkserver
+
+        forkserver.ensure_running()  # It would keep the mask, and pass it on to the user's own processes.
+    setup: Any = loader.worker_init_fn
+    setup.dismissal, sender = multiprocessing.Pipe(duplex=False)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
-        return iter(loader)
+        iterator = iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if iterator not in _started:
+        _started.add(iterator)
+        util.Finalize(iterator, _dismiss, (sender, setup.dismissal), exitpriority=0)
+    return iterator
+
+
+def with_signals_let_through(tasks: Iterator[Any]) -> Iterator[Any]:
+    """For the user's sampler, which torch first runs inside `start`, once the loader processes exist."""
+    _let_signals_through()
+    yield from tasks
 
 
 @dataclass
 class _Start:
     user_fn: Callable[[int], None] | None
+    dismissal: Any = None
+    """The end of a pipe, through which the worker ends its loader processes."""
 
     def __call__(self, process: int) -> None:
-        _outlive_stop_signals()
+        if self.dismissal is not None:
+            _outlive_stop_signals()
+            threading.Thread(target=_leave_when_dismissed, args=(self.dismissal,), daemon=True).start()
         info = get_worker_info()
         assert info is not None
         # Users' code expects its own dataset here, not our wrapper; the record is frozen.
@@ -62,19 +88,39 @@ class _Start:
 def _outlive_stop_signals() -> None:
     """A signal to the whole job must leave the worker its data, so that it can finish the step and save.
 
-    The worker's own SIGTERM, which is how torch and multiprocessing end a loader process, still counts.
+    It takes handlers, since a program that the dataset runs would inherit a mask or `SIG_IGN`.
     """
-    if hasattr(signal, "sigwaitinfo"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        threading.Thread(target=_leave_when_told, daemon=True).start()
-    elif hasattr(signal, "pthread_sigmask"):
-        os.setpgrp()
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    _let_signals_through()
+    os.register_at_fork(
+        # A child that is terminated at once must not meet our handler.
+        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS),
+        after_in_parent=_let_signals_through,
+        after_in_child=_restore_default_handlers,
+    )
+
+
+def _let_signals_through() -> None:
+    if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
 
 
-def _leave_when_told() -> None:
-    worker = parent_process()
-    assert worker is not None
-    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != worker.pid:
-        pass
+def _restore_default_handlers() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _let_signals_through()
+
+
+def _dismiss(sender: Any, receiver: Any) -> None:
+    """Stands in for the SIGTERM with which torch and multiprocessing end a loader process that has not left."""
+    with sender, receiver:
+        sender.send_bytes(b"")
+
+
+def _leave_when_dismissed(dismissal: Any) -> None:
+    with suppress(OSError):
+        dismissal.poll(None)  # It does not read, so that all processes see the message.
+    time.sleep(_GRACE_SECONDS)  # torch's own, orderly way of ending it may be under way.
     os._exit(0)
