@@ -149,7 +149,8 @@ def test_other_data_of_the_same_length_is_warned_of_but_a_moved_folder_is_not(tm
 def test_a_second_stage_that_repeats_the_first_is_warned_of_after_a_resume_too(tmp_path):
     def stages(*limits):
         engine = samestep.Engine(seed=0, device="cpu")
-        loaders = [engine.prepare_data_loader(DataLoader(range(40), 4, shuffle=True)) for _ in range(2)]
+        rows = range(40)
+        loaders = [engine.prepare_data_loader(DataLoader(rows, 4, shuffle=True)) for _ in range(2)]
         engine.checkpoint(tmp_path)
         for loader, limit in zip(loaders, limits, strict=False):
             list(engine.steps(loader, max_steps=limit, progress=False))

@@ -144,7 +144,9 @@ CASES = {
     "a scratch buffer": (lambda: shuffled(Computed(lambda s, i: i, scratch=np.full(24, rank()))), {}, None),
     "the process in each sample": (lambda: shuffled(Computed(lambda s, i: (i, s.pid), pid=os.getpid())), {}, None),
     "a Hugging Face dataset": (
-        lambda: shuffled(table(x=list(range(24))).shuffle(0).with_transform(partial(lambda process, rows: rows, os.getpid()))),
+        lambda: shuffled(
+            table(x=list(range(24))).shuffle(0).with_transform(partial(lambda process, rows: rows, os.getpid()))
+        ),
         {},
         None,
     ),

@@ -1,13 +1,13 @@
 """Checks a loader's training batches against the past: its own before a resume, and other loaders'."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from samestep.data.holdings import Holdings, held_by, mentions, own_generators, state_of
+from samestep.data.holdings import Holdings, held_by, mentions, own_generators, state_of, tables_in
 from samestep.data.indexed import generators_of
 from samestep.data.share import Place, Share
 from samestep.data.sketches import Trace, sketch
@@ -49,6 +49,7 @@ class History:
     name: str
     holdings: Holdings
     others: "weakref.WeakSet[History]"
+    several_models: Callable[[], bool]
     first: Opening | None = None
     varies: bool = False
     """Whether the epochs are known to differ from each other."""
@@ -99,14 +100,23 @@ class History:
         counts = [value for path, value in held if type(value) is int and "epoch" in path]
         return [*counts, *(sketch(state_of(generator)) for generator in self._generators)]
 
+    def _has_data_of(self, other: "History") -> bool:
+        if self.user.dataset is other.user.dataset:
+            return True
+        if self.holdings.identity != other.holdings.identity:
+            return False
+        tables, others = tables_in(self.user.dataset).values(), tables_in(other.user.dataset).values()
+        # A dataset that was built twice alike, in a run with several models, is most likely one for each.
+        built_twice = self.holdings == other.holdings and not any(a is b for a in tables for b in others)
+        return not (built_twice and self.several_models())
+
     def _warn_if_shuffled_as_another(self, own: Opening) -> None:
         for other in self.others:
             if other is self or other.first is None:
                 continue
-            same_data = other.user.dataset is self.user.dataset or other.holdings.identity == self.holdings.identity
             one_generator = any(a is b for a in generators_of(self.user) for b in generators_of(other.user))
             same_order = all(a == b for a, b in zip(own.rows, other.first.rows, strict=False))
-            if same_data and same_order and (one_generator or (own.drawn and other.first.drawn)):
+            if same_order and (one_generator or (own.drawn and other.first.drawn)) and self._has_data_of(other):
                 warn(
                     f"loader {self.name!r} shuffles its data exactly as loader {other.name!r} did, so it begins with "
                     "the samples that one has trained on: give its DataLoader, sampler or stream a generator of its "

@@ -31,22 +31,20 @@ class Holdings:
     everything: int
     """Of all that it can reach, settings and global variables included, except for generators."""
     tables: dict[str, list[int]]
-    """The length and the sketch of each array, long list or table among its attributes, by where it is."""
+    """The length and the sketch of each of `tables_in` it."""
 
     @classmethod
     def of(cls, dataset: Any) -> "Holdings":
-        length = length_of(dataset)
         everything: list[int] = []
         tables = {}
         # A dataset can hold anything, and a check must not be what ends a run.
         for _, value in held_by(dataset):
             with suppress(Exception):
                 everything += _contents(value)
-        for path, value in held_by(dataset, through_code=False):
+        for path, table in tables_in(dataset).items():
             with suppress(Exception):
-                if _is_table(value) and len(value) >= min(length or _FEW, _FEW) and "cache" not in path.lower():
-                    tables[path] = [len(value), sketch(_rows(value), any_folder=True)]
-        return cls(length, sketch(hash(tuple(everything))), tables)
+                tables[path] = [len(table), sketch(_rows(table), any_folder=True)]
+        return cls(length_of(dataset), sketch(hash(tuple(everything))), tables)
 
     @property
     def identity(self) -> int:
@@ -78,6 +76,16 @@ def held_by(dataset: Any, *, through_code: bool = True) -> Iterator[tuple[str, A
             yield path, value
             with suppress(Exception):
                 pending += [(f"{path}.{name}", part) for name, part in _parts(value, through_code).items()]
+
+
+def tables_in(dataset: Any) -> dict[str, Any]:
+    """The arrays, long lists and tables among its attributes, by their paths. A cache may start out as anything."""
+    found, shortest = {}, min(length_of(dataset) or _FEW, _FEW)
+    for path, value in held_by(dataset, through_code=False):
+        with suppress(Exception):
+            if _is_table(value) and len(value) >= shortest and "cache" not in path.lower():
+                found[path] = value
+    return found
 
 
 def own_generators(dataset: Any) -> list[Any]:

@@ -102,6 +102,7 @@ class Loader:
         fills_steps: bool,
         device: torch.device | None,
         prefetch: bool,
+        several_models: Callable[[], bool] = lambda: True,
     ) -> None:
         self.user = user
         self.name = name
@@ -121,7 +122,7 @@ class Loader:
         self._subset = _subset_fingerprint(user.dataset)
         self._streamed = isinstance(user.dataset, IterableDataset)
         self._holdings = Holdings.of(user.dataset)
-        self._history = History(user, name, self._holdings, common.histories)
+        self._history = History(user, name, self._holdings, common.histories, several_models)
         self._probes: list[Probe] = []
         everyone = workers.exchange("engine.prepare_data_loader", (length_of(user), self._holdings))
         lengths = [length for length, _ in everyone]
