@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from samestep.workers.group import Workers
+from samestep.workers.rendezvous import require_distributed
 
 T = TypeVar("T")
 
@@ -43,6 +44,7 @@ def launch(
     stops the rest and is raised here, with the worker's traceback as its cause. SIGTERM and Ctrl-C are passed on to
     the workers, and raise `SystemExit(128 + signal)` here once they have left.
     """
+    require_distributed("samestep.launch")
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher import LaunchConfig, elastic_launch
@@ -81,7 +83,7 @@ def launch(
         return [pickle.loads(Path(scratch, f"{rank}.result").read_bytes()) for rank in range(workers)]
 
 
-def _listen(address: str, port: int | None) -> dist.TCPStore:
+def _listen(address: str, port: int | None) -> "dist.TCPStore":
     """The store that the launcher will share. Left to open its own, it would listen on every interface."""
     try:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET

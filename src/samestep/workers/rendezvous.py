@@ -1,7 +1,6 @@
-"""Starts torch's process group from the environment that a launcher left."""
+"""Starts torch's process group from the environment that a launcher left, and ends it."""
 
 import atexit
-import ipaddress
 import os
 import sys
 import time
@@ -10,28 +9,46 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from samestep.workers import network
+
+# How long a worker that is exiting waits for the others to do so too.
+_PARTING_SECONDS = 5.0
+
+
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def require_distributed(what: str) -> None:
+    if not dist.is_available():
+        raise RuntimeError(
+            f"{what} needs torch.distributed, which this build of torch lacks: run one worker with plain python, or "
+            "install a build that has it"
+        )
+
 
 def start_process_group(backend: str, timeout: timedelta | None) -> None:
     """Joins the workers that `RANK`, `WORLD_SIZE` and `MASTER_ADDR` describe."""
-    if _is_loopback(os.environ.get("MASTER_ADDR", "")):
-        # The back ends would otherwise listen on an address that other machines can reach.
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+    require_distributed(f"WORLD_SIZE={os.environ.get('WORLD_SIZE')}")
     patience = timeout or dist.default_pg_timeout
     store, rank, world_size = next(dist.rendezvous("env://", timeout=patience))
     store = dist.PrefixStore(_agree_on_attempt(store, rank, world_size, patience), store)
+    store.set(f"samestep/address/{rank}", network.own_address())
+    addresses = store.multi_get([f"samestep/address/{other}" for other in range(world_size)])
+    network.choose_interface([address.decode() for address in addresses], rank)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
-    atexit.register(_leave, os.getpid())
+    atexit.register(_leave, os.getpid(), store, world_size)
 
 
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
+def prepare_for_gloo() -> None:
+    """Before a gloo group is added to one that the script or Ray has started. All workers must call it."""
+    if "gloo" not in dist.get_backend_config() and "MASTER_ADDR" in os.environ:
+        addresses = [""] * dist.get_world_size()
+        dist.all_gather_object(addresses, network.own_address())
+        network.choose_interface(addresses, dist.get_rank())
 
 
-def _agree_on_attempt(store: dist.Store, rank: int, world_size: int, patience: timedelta) -> str:
+def _agree_on_attempt(store: "dist.Store", rank: int, world_size: int, patience: timedelta) -> str:
     """A name that only the workers now alive know.
 
     torchrun keeps its store across restarts, so without a fresh prefix a worker reads its dead predecessors'
@@ -53,6 +70,24 @@ def _agree_on_attempt(store: dist.Store, rank: int, world_size: int, patience: t
     return token
 
 
-def _leave(pid: int) -> None:
-    if os.getpid() == pid and dist.is_initialized() and not hasattr(sys, "last_value"):
+def _leave(pid: int, store: "dist.Store", world_size: int) -> None:
+    if os.getpid() != pid or not dist.is_initialized() or hasattr(sys, "last_value"):
+        return
+    # NCCL's destroy waits for the other workers. After a `sys.exit` on this one alone, they are waiting for it.
+    only_gloo = all(each.endswith("gloo") for each in dist.get_backend_config().split(","))
+    if only_gloo or _all_are_leaving(store, world_size):
         dist.destroy_process_group()
+
+
+def _all_are_leaving(store: "dist.Store", world_size: int) -> bool:
+    """Whether all workers get here within a few seconds. Those that do get here all have the same answer."""
+    deadline = time.monotonic() + _PARTING_SECONDS
+    try:
+        count = store.add("samestep/leaving", 1)
+        while count < world_size and time.monotonic() < deadline:
+            time.sleep(0.01)
+            count = store.add("samestep/leaving", 0)
+        # The first answer stands, or a late worker would wait in destroy for one that has given up.
+        return store.compare_set("samestep/parting", "", "all" if count == world_size else "some") == b"all"
+    except RuntimeError:  # The store's host has gone.
+        return False
