@@ -21,7 +21,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def run(example, *args, workers=None):
-    """The example's standard output, under python or, with `workers`, under torchrun."""
+    """The example's standard output, under python or, with `workers`, under torchrun. It must not warn."""
     launcher = []
     if workers:
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -29,10 +29,16 @@ def run(example, *args, workers=None):
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={workers}"]
         launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
+    settings = {
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONWARNINGS": "",
+    }
     command = [sys.executable, *launcher, str(EXAMPLES / example), *map(str, args)]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert "UserWarning" not in done.stderr, done.stderr
     return done.stdout
 
 
@@ -72,10 +78,13 @@ def test_digits_under_torchrun_prints_and_saves_the_same(digits_alone, tmp_path)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the example would ask Ray for two GPUs")
-def test_digits_under_ray_saves_the_same(digits_alone, ray_cluster, tmp_path, monkeypatch):  # noqa: F811
+def test_digits_under_ray_saves_the_same(digits_alone, ray_cluster, tmp_path, monkeypatch, capfd):  # noqa: F811
     # In this process, so that the example finds the fixture's cluster and starts none of its own.
     monkeypatch.setattr(sys, "argv", ["digits.py", "--epochs=3", "--ray-workers=2", f"--output={tmp_path / 'run'}"])
     runpy.run_path(str(EXAMPLES / "digits.py"), run_name="__main__")
+    output = "".join(capfd.readouterr())
+    assert "held-out digits right" in output, "Ray should pass on what its workers write"
+    assert not re.search(r"digits\.py:\d+: UserWarning", output), output
     assert len(list(max((tmp_path / "run").glob("step-*")).glob("worker-*"))) == 2
     assert_same_bits(exported(tmp_path / "run"), digits_alone[1])
 

@@ -1,3 +1,4 @@
+import itertools
 import math
 import os
 import re
@@ -18,19 +19,22 @@ def demo(directory, *args):
     (directory / "text.txt").write_text(python_documentation()[:20_000])
     command = [sys.executable, "-m", "samestep", "demo", "--text", "text.txt", *args]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    return subprocess.Popen(command, cwd=directory, text=True, start_new_session=True, **pipes)
+    environment = os.environ | {"PYTHONWARNINGS": ""}
+    return subprocess.Popen(command, cwd=directory, env=environment, text=True, start_new_session=True, **pipes)
 
 
 def test_it_trains_on_two_workers_and_goes_on_after_ctrl_c(tmp_path):
     with demo(tmp_path, "--steps", "40") as first:
-        assert any(line.startswith("step 1/40") for line in first.stdout)
+        output = "".join(itertools.takewhile(lambda line: not line.startswith("step 1/40"), first.stdout))
         os.killpg(first.pid, signal.SIGINT)
-        output = first.stdout.read()
+        output += first.stdout.read()
     assert first.returncode == 130, output
     assert "Traceback" not in output
+    assert "UserWarning" not in output, output
     with demo(tmp_path, "--steps", "40", "--workers", "1") as second:
         output = second.stdout.read()
     assert second.returncode == 0, output
+    assert "UserWarning" not in output, output
     assert 1 <= int(re.search(r"Resumed at step (\d+) of 40", output)[1]) < 40
     assert re.search(r"AdamW kernel: compiled", output)
     loss, guess = map(float, re.search(r"Held-out loss: (\S+) \(guessing gives (\S+)\)", output).groups())
@@ -42,6 +46,7 @@ def test_the_plot_compares_three_real_runs(tmp_path):
     with demo(tmp_path, "--steps", "10", "--plot", "losses.svg") as process:
         output = process.stdout.read()
     assert process.returncode == 0, output
+    assert "UserWarning" not in output, output
     assert re.search(r"Resumed at step [1-6] of 10", output)
     assert "Largest difference between the three runs' losses: 0." in output
     assert "2 workers, killed, resumed on 1" in (tmp_path / "losses.svg").read_text()
