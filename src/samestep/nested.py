@@ -58,8 +58,9 @@ def refill(container: Any, like: Any, items: list[Any]) -> None:
     if isinstance(container, list):
         container[:] = items
     elif isinstance(container, MutableMapping):
+        keys = list(like)  # A shallow copy of a mapping class may share its entries with the original.
         container.clear()
-        for key, item in zip(like, items, strict=True):
+        for key, item in zip(keys, items, strict=True):
             container[key] = item
     else:
         for field, item in zip(dataclasses.fields(container), items, strict=True):
