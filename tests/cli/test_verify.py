@@ -192,7 +192,7 @@ import samestep
 
 class Box: pass
 
-engine = samestep.Engine(seed=0, device="cpu", bitwise={bitwise})
+engine = samestep.Engine(seed=0, device="cpu", bitwise={bitwise}, strategy={strategy!r})
 model = engine.prepare_model(nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 6)))
 optimizer = engine.prepare_optimizer(samestep.optim.AdamW(model.parameters(), lr=0.01))
 data = DataLoader(torch.randn(80, 6), 16, shuffle=True, generator=torch.Generator().manual_seed(0))
@@ -212,7 +212,7 @@ for step in engine.steps(loader, max_steps=6):
 """
 
 
-def loop(setup="", each_step="", each_micro_batch="", resumed="", bitwise=False):
+def loop(setup="", each_step="", each_micro_batch="", resumed="", bitwise=False, strategy="auto"):
     return LOOP.format(**locals())
 
 
@@ -347,3 +347,25 @@ def test_state_that_depends_on_the_workers_is_found(pool, tmp_path, each_step, e
     assert first_difference(one, two, range(START, 3), tolerance) is None
     difference = unlike_state(one, two, tolerance)
     assert (difference is None) if detail is None else detail in difference.detail
+
+
+TRAINER = """
+class Trainer:
+    def state_dict(self): return dict(model=model.state_dict(), optimizer=optimizer.state_dict())
+    def load_state_dict(self, state): pass
+trainer = Trainer()
+"""
+
+
+@pytest.mark.parametrize("strategy", ["zero", "fsdp"])
+def test_an_object_that_holds_sharded_prepared_state_is_no_difference(pool, tmp_path, strategy):
+    script = loop(TRAINER, strategy=strategy)
+    one = trial_here(script, tmp_path / "one", tmp_path / "a", 3)
+    two = trial_here(script, tmp_path / "two", tmp_path / "b", 3, pool)
+    assert first_difference(one, two, range(START, 3), 1e-3) is None
+    assert unlike_state(one, two, 1e-3) is None
+
+
+def test_a_model_still_compiles_as_one_graph_and_pickles(tmp_path):
+    script = loop("import pickle; pickle.dumps(model); model.compile(backend='eager', fullgraph=True)")
+    assert list(trial_here(script, tmp_path / "one", tmp_path / "a", 2)) == [START, 0, 1]

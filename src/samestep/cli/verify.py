@@ -117,8 +117,8 @@ class _Verification:
         if difference is None and does_the_same_work(several):
             print("WASTED: all workers computed the same losses, so they train on the same data")
             print(
-                "    likely cause: data: the loop makes its own batches, and the engine seeds all workers alike. "
-                "Take them from a loader that prepare_data_loader has returned"
+                "    likely cause: data: the loop draws its own batches, from generators that are seeded alike, or has "
+                "shard=False on data that is not split. Let prepare_data_loader share the batches out"
             )
             return False
         return self._report("workers", difference or unlike_state(self.expected, several, tolerance), tolerance)

@@ -128,7 +128,7 @@ class _InputWatch:
 
     def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_compiling() and self._digests is not None and torch.is_grad_enabled():
-            with suppress(RuntimeError):  # Under vmap, for one, a tensor has no values to read.
+            with suppress(Exception):  # Under vmap, for one, a tensor has no values to read.
                 self._digests += map(tensor_digest, tensors_in((args, kwargs)))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ import sys
 import sysconfig
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import FrameType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
@@ -24,6 +24,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from samestep.checkpoint.format import checksum
+from samestep.nested import tensors_in
 from samestep.tensors import is_dtensor
 
 # A variable may hold a whole data set, and is looked at after every step.
@@ -128,12 +129,13 @@ def _is_library(module: str) -> bool:
 class _Walk:
     """Collects `values` from variables. An object that several of them reach is listed under the first."""
 
-    def __init__(self, models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None:
+    def __init__(self, models: Collection[nn.Module], optimizers: Collection[Optimizer]) -> None:
         self.values: dict[str, Value] = {}
-        models = list(models)
         self._prepared = {id(each) for each in (*optimizers, *(part for model in models for part in model.modules()))}
-        # Holding the objects keeps their ids from being used again.
-        self._seen: dict[int, Any] = {id(each): each for model in models for each in model.parameters()}
+        # By memory, since a `state_dict` holds other objects. Under "zero" each worker has other parts of it.
+        compared = [[*model.parameters()] for model in models], [optimizer.state for optimizer in optimizers]
+        self._compared_elsewhere = {_memory(tensor) for tensor in tensors_in(compared)} - {0}
+        self._seen: dict[int, Any] = {}  # Holding the objects keeps their ids from being used again.
 
     def add_variable(self, name: str, value: Any) -> None:
         pending = deque([(_Place(name), value)])
@@ -145,6 +147,8 @@ class _Walk:
                 if id(value) in self._seen or place.depth > _DEEPEST:
                     continue
                 self._seen[id(value)] = value
+            if isinstance(value, Tensor) and _memory(value) in self._compared_elsewhere:
+                continue
             with suppress(Exception):  # An object that cannot be read, such as a meta tensor, must not end the run.
                 if found := _read(value, place, name):
                     self.values[place.path] = found
@@ -189,6 +193,14 @@ class _Walk:
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
+def _memory(tensor: Tensor) -> int:
+    """Where a tensor's storage starts, or 0 if it has none of its own."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, ValueError):
+        return 0
+
+
 def _from_library(value: Any) -> bool:
     return _is_library(type(value).__module__) and not isinstance(value, SimpleNamespace)
 
@@ -206,7 +218,7 @@ def _attributes(attributes: Mapping[Any, Any], place: _Place) -> Iterator[tuple[
 
 def _items(container: Any, place: _Place) -> Iterator[tuple[_Place, Any]]:
     """A container's length and, unless it is a set, the items at both its ends."""
-    yield place.inside("'s length"), len(container)
+    yield replace(place.inside("'s length"), may_be_cache=True), len(container)
     if isinstance(container, set):
         return
     ends: tuple[Iterator[Any], Iterator[Any]]
