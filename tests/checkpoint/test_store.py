@@ -201,7 +201,8 @@ class Fussy:
 def test_if_a_users_object_refuses_its_state_the_others_are_put_back(tmp_path):
     job, fussy = Job().train(2), Fussy()
     fussy.mood = "bad"
-    job.engine.save(tmp_path, extra={**job.extra, "fussy": fussy})
+    with pytest.warns(UserWarning, match="would not load"):
+        job.engine.save(tmp_path, extra={**job.extra, "fussy": fussy})
     other = Job()
     with pytest.raises(KeyError, match="not in the mood"):
         other.engine.load(tmp_path, extra={**other.extra, "fussy": Fussy()})

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from samestep.checkpoint.in_place import sharing
 from samestep.checkpoint.layout import identity, local_rows, parameter_names, plain_key
-from samestep.checkpoint.run import Run, state_of
+from samestep.checkpoint.model_state import model_state, unlisted
+from samestep.checkpoint.run import Run, plain_dicts, state_of
 from samestep.checkpoint.tree import encode
 from samestep.tensors import is_dtensor, row_count
 
-SECTIONS = ("models", "optimizers", "parts", "extra")
+SECTIONS = ("models", "optimizers", "parts", "extra", "unlisted", "history")
 ANY_WORKER = -1
 
 
@@ -39,6 +41,8 @@ class Snapshot:
     shared: dict[str, dict[str, Any]] = field(default_factory=_sections)
     own: dict[str, dict[str, Any]] = field(default_factory=_sections)
     slices: dict[str, Slice] = field(default_factory=dict)
+    changes: dict[str, Any] = field(default_factory=dict)
+    """The state of the run's `Changes`, before it was encoded."""
 
     def add(self, tensor: Any, name: str, *, writer: int, rows: range | None = None, of: int = 0) -> str:
         """Register a tensor, or `rows` out `of` the rows of one, and return its name in the checkpoint."""
@@ -61,7 +65,7 @@ class Snapshot:
 
 
 @torch.no_grad()
-def capture(run: Run, extra: dict[str, Any]) -> Snapshot:
+def capture(run: Run, extra: dict[str, Any], *, between_steps: bool = False) -> Snapshot:
     """Describe `run` and `extra` without copying a tensor or talking to another worker."""
     rank, world_size = run.workers.rank, run.workers.world_size
     snapshot = Snapshot(rank)
@@ -72,9 +76,20 @@ def capture(run: Run, extra: dict[str, Any]) -> Snapshot:
             return snapshot.own[section], f"workers/{rank}/{section}/{name}", rank
         return snapshot.shared[section], f"{section}/{name}", writer
 
+    optimized = {
+        p for optimizer in run.optimizers.values() for group in optimizer.param_groups for p in group["params"]
+    }
+
+    def add_model(kind: str, name: str, model: nn.Module, writer: int) -> None:
+        state = model_state(model)
+        section, path, writer = place(kind, name, separate, writer)
+        section[name] = _model(snapshot, {plain_key(model, key): value for key, value in state.items()}, path, writer)
+        if tensors := unlisted(model, state, optimized):
+            section, path, writer = place("unlisted", f"{kind}/{name}", separate, writer)
+            section[f"{kind}/{name}"] = _model(snapshot, tensors, path, writer)
+
     for name, model in run.models.items():
-        section, path, writer = place("models", name, separate, ANY_WORKER)
-        section[name] = _model(snapshot, model, path, writer)
+        add_model("models", name, model, ANY_WORKER)
     for name, optimizer in run.optimizers.items():
         section, path, writer = place("optimizers", name, separate, ANY_WORKER)
         section[name] = _optimizer(snapshot, run, optimizer, path, writer)
@@ -82,11 +97,15 @@ def capture(run: Run, extra: dict[str, Any]) -> Snapshot:
         section, path, writer = place("parts", name, part.per_worker, 0)
         section[name] = encode(part.state_dict(), path, partial(snapshot.add, writer=writer))
     for name, item in extra.items():
-        section, path, writer = place("extra", name, separate, 0)
         if isinstance(item, nn.Module):
-            section[name] = _model(snapshot, item, path, writer)
+            add_model("extra", name, item, 0)
         else:
+            section, path, writer = place("extra", name, separate, 0)
             section[name] = encode(state_of(item), path, partial(snapshot.add, writer=writer))
+    snapshot.changes = run.changes.state_dict(between_steps=between_steps)
+    for name, state in (("changes", snapshot.changes), ("shared_in_extra", sharing(plain_dicts(extra)))):
+        section, path, writer = place("history", name, separate, 0)
+        section[name] = encode(state, path, partial(snapshot.add, writer=writer))
     _share_out(snapshot.slices, world_size)
     return snapshot
 
@@ -100,7 +119,7 @@ def _share_out(slices: dict[str, Slice], world_size: int) -> None:
         loads[writer] += slices[name].data.nbytes
 
 
-def _model(snapshot: Snapshot, model: nn.Module, path: str, writer: int) -> dict[str, Any]:
+def _model(snapshot: Snapshot, state: dict[str, Any], path: str, writer: int) -> dict[str, Any]:
     stored: dict[tuple[Any, ...], str] = {}
 
     def once(tensor: Tensor, name: str) -> str:
@@ -108,7 +127,6 @@ def _model(snapshot: Snapshot, model: nn.Module, path: str, writer: int) -> dict
             stored[identity(tensor)] = snapshot.add(tensor, name, writer=writer)
         return stored[identity(tensor)]
 
-    state = {plain_key(model, key): value for key, value in model.state_dict(keep_vars=True).items()}
     return {key: encode(value, f"{path}/{key}", once) for key, value in state.items()}
 
 

@@ -10,13 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from torch.optim.lr_scheduler import LRScheduler
+
 from samestep.checkpoint import ray_storage, store
 from samestep.checkpoint.capture import capture
 from samestep.checkpoint.claim import Claim
+from samestep.checkpoint.foresight import foresee, shapes_in
 from samestep.checkpoint.format import DamagedCheckpointError, Reader
 from samestep.checkpoint.overrides import Values, by_owner, initial_values, record
 from samestep.checkpoint.restore import open_checked, restore
 from samestep.checkpoint.run import Run, checked_extra, on_main, together
+from samestep.checkpoint.schedulers import left_out, warning_for
 from samestep.checkpoint.signals import StopRequest
 from samestep.checkpoint.staging import Staging
 from samestep.checkpoint.writer import Destination, Write, new_token
@@ -51,7 +55,9 @@ class Checkpointer:
         self._run, self._workers = run, run.workers
         self._every, self._keep, self._extra = every, keep, checked_extra(extra)
         # State that cannot be saved should fail now, not hours later at the first save.
-        together(self._workers, "engine.checkpoint", lambda: capture(run, self._extra))
+        self._shapes = together(self._workers, "engine.checkpoint", lambda: shapes_in(capture(run, self._extra)))
+        self._unsaved_schedulers = left_out(run, self._extra)
+        self._has_just_resumed = False
         self._starting_values = initial_values(run, self._extra)
         self._overrides: Values = {}
         self._group = self._workers.new_host_group() if self._workers.world_size > 1 else None
@@ -80,8 +86,10 @@ class Checkpointer:
             reported = self._on_main(lambda: ray_storage.fetch(self.directory)) if under_ray() else None
             reader, damaged = self._newest_whole()
             if reader is None:
+                self._run.extra = self._extra
                 return False
             restore(self._run, reader, self._extra, resolved, self._starting_values)
+            self._run.extra, self._has_just_resumed = self._extra, True
             self._on_main(lambda: self._set_aside(damaged, reader.directory))
         except BaseException:
             self.release()
@@ -99,6 +107,7 @@ class Checkpointer:
         """Held around the training loop: turns SIGTERM and Ctrl-C into `signal`, and lets the last write finish."""
         self.claim()
         self.listen()
+        self._run.changes.enter_loop()
         try:
             yield
             self.wait()
@@ -113,12 +122,17 @@ class Checkpointer:
         finally:
             pending = self.stop_listening()
             self.release()
+            self._run.changes.leave_loop()
         if late := max(self._workers.exchange("the end of engine.steps", pending)):  # It came during the last save.
             raise SystemExit(128 + late)
 
     def claim(self) -> None:
         """Take the directory for a loop. All workers call this together."""
         on_main(self._workers, "engine.steps", self._take_claim)
+        if self._has_just_resumed:
+            self._has_just_resumed = False
+            # One that has moved was built for this step, with `last_epoch`.
+            self._warn_of([each for each in left_out(self._run, self._extra) if each.last_epoch <= 0])
 
     def release(self) -> None:
         """Let go of the directory unless a write is in flight, so that a process which lives on does not hold it."""
@@ -163,7 +177,13 @@ class Checkpointer:
         header = {"step": steps_done, "starting_values": self._starting_values, "overrides": self._overrides}
 
         def stage() -> Write:
-            return Write(self._run, capture(self._run, self._extra), self._staging, header)
+            snapshot = capture(self._run, self._extra, between_steps=True)
+            foresee(self._run, self._extra, snapshot, self._shapes)
+            if self._unsaved_schedulers:  # The loop may have put their state in one of its dicts by now.
+                moved = [each for each in self._unsaved_schedulers if each.last_epoch > 0]
+                if moved:
+                    self._warn_of([each for each in left_out(self._run, self._extra) if each in moved])
+            return Write(self._run, snapshot, self._staging, header)
 
         write = together(self._workers, "saving a checkpoint", stage)
         # A new one each time: if this step was saved before, those files must stay until the new ones are whole.
@@ -188,6 +208,11 @@ class Checkpointer:
 
     def _on_main(self, action: Callable[[], T]) -> T:
         return on_main(self._workers, "engine.checkpoint", action)
+
+    def _warn_of(self, schedulers: list[LRScheduler]) -> None:
+        self._unsaved_schedulers = []
+        if schedulers and self._workers.is_main:
+            warn(warning_for(schedulers, "engine.checkpoint"))
 
     def _look_at_write(self) -> None:
         """Take the outcome of the write in flight if there is one. All workers do so after the same step."""

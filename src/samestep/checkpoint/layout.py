@@ -1,15 +1,17 @@
 """Names and rows that do not depend on how a model is wrapped or sharded."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from samestep.checkpoint.format import Reader
-from samestep.checkpoint.run import Run
 from samestep.tensors import is_dtensor
+
+if TYPE_CHECKING:
+    from samestep.checkpoint.run import Run
 
 
 def local_rows(tensor: Any) -> range | None:
@@ -46,12 +48,18 @@ def plain_key(model: nn.Module, key: str) -> str:
     return ".".join(kept)
 
 
-def parameter_names(run: Run, optimizer: Optimizer) -> dict[Tensor, str]:
-    """A name for each parameter of `optimizer`: its model's and its own, or else its position."""
+def named_parameters(run: "Run") -> dict[Tensor, str]:
+    """A name for each parameter of a prepared model: the model's and its own."""
     known: dict[Tensor, str] = {}
     for model_name, model in sorted(run.models.items()):
         for key, parameter in model.named_parameters():
             known.setdefault(parameter, f"{model_name}/{plain_key(model, key)}")
+    return known
+
+
+def parameter_names(run: "Run", optimizer: Optimizer) -> dict[Tensor, str]:
+    """A name for each parameter of `optimizer`: as in `named_parameters`, or else its position."""
+    known = named_parameters(run)
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     return {parameter: known.get(parameter, f"#{index}") for index, parameter in enumerate(parameters)}
 

@@ -37,7 +37,7 @@ def _plain(value: Any) -> Any:
     return json.loads(text) if len(text) <= 1000 else None
 
 
-def _summary(states: list[dict[Any, Any]]) -> dict[str, Any]:
+def summary(states: list[dict[Any, Any]]) -> dict[str, Any]:
     """Each key's value, or its list of values where the states differ."""
     found: dict[str, list[Any]] = {}
     for state in states:
@@ -61,12 +61,12 @@ def _options(group: dict[str, Any]) -> dict[str, Any]:
 
 def fixed_values(run: Run, extra: dict[str, Any]) -> dict[str, Values]:
     """The starting values that can still be read once training has begun: constructors' arguments."""
-    values = {name: _summary([_options(optimizer.defaults)]) for name, optimizer in run.optimizers.items()}
+    values = {name: summary([_options(optimizer.defaults)]) for name, optimizer in run.optimizers.items()}
     for name, item in extra.items():
         if isinstance(item, LRScheduler):
             values[name] = {
                 key: value
-                for key, value in _summary(list(_nested(item.state_dict()))).items()
+                for key, value in summary(list(_nested(item.state_dict()))).items()
                 if key == "_milestones" or not (key.startswith("_") or key in _SCHEDULER_PROGRESS)
             }
     return {"fixed": values}
@@ -75,10 +75,10 @@ def fixed_values(run: Run, extra: dict[str, Any]) -> dict[str, Values]:
 def initial_values(run: Run, extra: dict[str, Any]) -> dict[str, Values]:
     """All starting values. Only right before the first step and before any resume."""
     fixed = fixed_values(run, extra)["fixed"]
-    values = fixed | {name: _summary(list(map(_options, o.param_groups))) for name, o in run.optimizers.items()}
+    values = fixed | {name: summary(list(map(_options, o.param_groups))) for name, o in run.optimizers.items()}
     for name, item in extra.items():
         if not isinstance(item, LRScheduler | torch.nn.Module) and isinstance(state := state_of(item), dict):
-            values[name] = _summary([state])
+            values[name] = summary([state])
     return {"fixed": fixed, "initial": values}
 
 
@@ -126,7 +126,7 @@ def by_owner(overrides: Mapping[str, Any] | None, run: Run, extra: dict[str, Any
 
 def record(overrides: Values) -> Values:
     """`overrides` as the manifest keeps them."""
-    return {name: _summary([values]) for name, values in overrides.items()}
+    return {name: summary([values]) for name, values in overrides.items()}
 
 
 def not_yet_applied(overrides: Values, applied: Values) -> Values:

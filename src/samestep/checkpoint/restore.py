@@ -1,7 +1,7 @@
 """Loading: every worker checks the files and the fit first, and changes anything only once all have agreed."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent import futures
 from functools import partial
 from pathlib import Path
@@ -10,8 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from samestep.checkpoint import store
+from samestep.checkpoint.changes import lost_changes
 from samestep.checkpoint.format import Reader
-from samestep.checkpoint.layout import identity, plain_key, read_shard
+from samestep.checkpoint.in_place import refill_all
+from samestep.checkpoint.layout import read_shard
+from samestep.checkpoint.model_state import ModelLoad, own_tensors
 from samestep.checkpoint.overrides import (
     Values,
     by_owner,
@@ -21,8 +24,10 @@ from samestep.checkpoint.overrides import (
     override_state,
 )
 from samestep.checkpoint.restore_optimizer import OptimizerLoad
-from samestep.checkpoint.run import Run, checked_extra, mismatch, on_main, state_of, together
-from samestep.checkpoint.tree import decode, encode, tensor_name
+from samestep.checkpoint.run import Run, checked_extra, mismatch, on_main, plain_dicts, state_of, together
+from samestep.checkpoint.schedulers import left_out, warning_for, with_schedulers
+from samestep.checkpoint.settings import keys_in
+from samestep.checkpoint.tree import decode, encode
 from samestep.reporting import listing, warn
 from samestep.tensors import is_dtensor
 from samestep.workers import Workers
@@ -51,14 +56,20 @@ class Restore:
 
     def __init__(self, run: Run, reader: Reader, extra: dict[str, Any], overrides: Values, models_only: bool) -> None:
         self._run, self._reader, self._device = run, reader, run.workers.device
-        self._extra: list[tuple[Any, Any]] = []
+        self._objects: list[tuple[Any, Any]] = []
         self._loads: list[Callable[[], Any]] = []
         self.warnings: list[str] = []
         try:
             models = self._section("models", run.models)
             if problem := mismatch("models", run.models, run.models.keys() & models if models_only else models):
                 raise ValueError(f"{problem}. It holds {listing(models)}; name them with prepare_model(name=...)")
-            self._loads += [self._model(f"model {name!r}", model, models[name]) for name, model in run.models.items()]
+            self._history = self._decode(self._section("history", ["changes"]))
+            self._changes = self._history.get("changes", {})
+            step = reader.manifest["step"]
+            self._loads.append(partial(run.changes.load_state_dict, self._changes, step, models_only=models_only))
+            reshaped = run.changes.reshaped_buffers(self._changes)
+            for name, model in run.models.items():
+                self._add_model("models", name, model, models[name], keys_in(name, reshaped))
             if not models_only:
                 self._training_state(extra, not_yet_applied(overrides, reader.manifest["overrides"]))
         except ValueError as error:
@@ -66,23 +77,25 @@ class Restore:
 
     def apply(self) -> None:
         """Load. The user's objects go first: they alone may still refuse, and they can be put back."""
-        before = [(item, copy.deepcopy(state_of(item))) for item, _ in self._extra]
-        for done, (item, state) in enumerate(self._extra, 1):
+        before = [(item, copy.deepcopy(item.state_dict())) for item, _ in self._objects]
+        for done, (item, state) in enumerate(self._objects, 1):
             try:
-                _set_state(item, state)
+                item.load_state_dict(state)
             except Exception:
                 for changed, old in before[:done]:
-                    _set_state(changed, old)
+                    changed.load_state_dict(old)
                 raise
+        del before
         for load in self._loads:
             load()
 
-    def _section(self, section: str, wanted: Mapping[str, Any]) -> dict[str, Any]:
-        """What is stored for this worker in one section of the manifest."""
+    def _section(self, section: str, wanted: Any) -> dict[str, Any]:
+        """What is stored for this worker in one section of the manifest. Older checkpoints lack some sections."""
         manifest, workers = self._reader.manifest, self._run.workers
-        separate = [name for name in manifest["workers"][0][section] if name in wanted]
+        shared = manifest["shared"].get(section, {})
+        separate = [name for name in manifest["workers"][0].get(section, {}) if name in wanted]
         if section == "parts":
-            separate += [name for name in manifest["shared"][section] if name in wanted and wanted[name].per_worker]
+            separate += [name for name in shared if name in wanted and wanted[name].per_worker]
         elif separate and self._run.replicated:
             raise ValueError("each of its workers trained weights of its own, so it loads only with strategy=None")
         if separate and manifest["world_size"] != workers.world_size:
@@ -90,7 +103,7 @@ class Restore:
                 f"each worker has its own state of {listing(separate)}, so it needs the {manifest['world_size']} "
                 f"workers that wrote it, not {workers.world_size}"
             )
-        return dict(manifest["shared"][section] | manifest["workers"][workers.rank if separate else 0][section])
+        return dict(shared | manifest["workers"][workers.rank if separate else 0].get(section, {}))
 
     def _decode(self, data: Any, fetch: Callable[[str], Tensor] | None = None) -> Any:
         return decode(data, fetch or self._reader.read, self._device)
@@ -102,7 +115,8 @@ class Restore:
             raise ValueError(f"{problem}. To load only the weights, pass models_only=True")
         new_rates = {}
         for name, optimizer in run.optimizers.items():
-            load = OptimizerLoad(run, self._reader, name, optimizers[name], overrides.get(name, {}))
+            history = self._changes.get("param_groups", {})
+            load = OptimizerLoad(run, self._reader, name, optimizers[name], overrides.get(name, {}), history)
             self._loads.append(load.apply)
             self.warnings += load.warnings
             if "lr" in overrides.get(name, {}):
@@ -113,15 +127,27 @@ class Restore:
             state = self._decode(parts[name])
             run.parts[name].check_state(state)
             self._loads.append(partial(run.parts[name].load_state_dict, state))
+        dicts, stored_dicts = plain_dicts(extra), {}
         for name, item in ((name, item) for name, item in extra.items() if name in objects):
             if isinstance(item, nn.Module):
-                self._loads.append(self._model(f"extra[{name!r}]", item, objects[name]))
+                self._add_model("extra", name, item, objects[name])
                 continue
             state = self._decode(objects[name], self._fetch_like(state_of(item), f"extra/{name}"))
             override_state(item, state, overrides.get(name, {}), new_rates.get(id(getattr(item, "optimizer", None))))
-            self._extra.append((item, state))
+            if name not in dicts:
+                self._objects.append((item, state))
+            elif isinstance(state, dict):
+                stored_dicts[name] = state
+            else:
+                raise ValueError(f"extra[{name!r}] is a dict here and a {type(state).__name__} in the checkpoint")
+        if stored_dicts:  # Last, once it is clear which memory the others have kept.
+            self._loads.append(partial(self._refill, extra, stored_dicts))
 
-        for problem in (mismatch("the engine's state", run.parts, parts), mismatch("extra", extra, objects)):
+        if lost := lost_changes(self._changes):
+            self.warnings.append(lost)
+        # Of what `engine.checkpoint` was given and this load was not, `load` tells.
+        unclaimed = [name for name in objects if name in extra or name not in run.extra]
+        for problem in (mismatch("the engine's state", run.parts, parts), mismatch("extra", extra, unclaimed)):
             if problem:
                 self.warnings.append(f"not restored from {self._reader.directory}, in {problem}")
         self._compare_settings(self._reader.manifest["settings"])
@@ -150,42 +176,19 @@ class Restore:
             read_shard(reader, name, tensors[name]) if is_dtensor(tensors.get(name)) else reader.read(name)
         )
 
-    def _model(self, what: str, model: nn.Module, stored: dict[str, Any]) -> Callable[[], None]:
-        state = model.state_dict(keep_vars=True)
-        keys = {plain_key(model, key): key for key in state}
-        if problem := mismatch(what, keys, stored):
-            raise ValueError(problem)
-        tied: dict[tuple[Any, ...], str] = {}
-        tensors = {}
-        for plain, key in keys.items():
-            value, name = state[key], tensor_name(stored[plain])
-            if name is None or not isinstance(value, Tensor) or key.endswith("_extra_state"):
-                state[key] = self._decode(stored[plain])
-                continue
-            tensors[key] = name
-            if nn.parameter.is_lazy(value):
-                continue
-            if (shape := self._reader.tensors[name]["shape"]) != list(value.shape):
-                raise ValueError(f"{what}: {plain} has shape {list(value.shape)} here and {shape} in the checkpoint")
-            if stored[first := tied.setdefault(identity(value), plain)] != stored[plain]:
-                raise ValueError(f"{what}: {first} and {plain} are tied here and separate in the checkpoint")
+    def _add_model(
+        self, section: str, name: str, model: nn.Module, stored: dict[str, Any], reshaped: Collection[str] = ()
+    ) -> None:
+        what = f"model {name!r}" if section == "models" else f"extra[{name!r}]"
+        unlisted = self._section("unlisted", [f"{section}/{name}"]).get(f"{section}/{name}", {})
+        self._loads.append(ModelLoad(what, model, self._reader, self._device, stored, unlisted, reshaped).apply)
 
-        def load() -> None:
-            for key, name in tensors.items():
-                like = state[key]
-                state[key] = read_shard(self._reader, name, like) if is_dtensor(like) else self._reader.view(name)
-            model.load_state_dict(state)
-            state.clear()
-
-        return load
-
-
-def _set_state(item: Any, state: Any) -> None:
-    if hasattr(item, "load_state_dict"):
-        item.load_state_dict(state)
-    else:
-        item.clear()
-        item.update(state)
+    def _refill(self, extra: dict[str, Any], stored: dict[str, Any]) -> None:
+        dicts = plain_dicts(extra)
+        others: list[Any] = [[each.state, each.param_groups] for each in self._run.optimizers.values()]
+        for item in (*self._run.models.values(), *(item for name, item in extra.items() if name not in dicts)):
+            others.append(own_tensors(item) if isinstance(item, nn.Module) else item.state_dict())
+        refill_all(dicts, stored, others, self._history.get("shared_in_extra", []))
 
 
 def restore(
@@ -218,10 +221,22 @@ def load(
     """Load the checkpoint at `path`, or the newest in a run's directory. Every worker must call it."""
     if models_only and (extra or overrides):
         raise ValueError("models_only=True loads nothing but weights and buffers: leave out extra and overrides")
-    objects = checked_extra(extra)
+    objects = checked_extra(extra) if models_only else with_schedulers(run, checked_extra(extra))
     resolved = by_owner(overrides, run, objects)
     futures.wait(run.writes)  # Or the disk's speed would decide which checkpoint is the newest.
-    reader = open_checked(
-        run.workers, on_main(run.workers, "engine.load", lambda: store.locate(path)), models_only=models_only
-    )
-    restore(run, reader, objects, resolved, None if models_only else fixed_values(run, objects))
+    located = on_main(run.workers, "engine.load", lambda: store.locate(path))
+    reader = open_checked(run.workers, located, models_only=models_only)
+    if models_only:
+        restore(run, reader, objects, resolved, None)
+        return
+    # The others that `engine.checkpoint` was given may be meant to stay, as a record of the best score is.
+    staying = [name for name, item in run.extra.items() if not any(item is each for each in objects.values())]
+    restore(run, reader, objects, resolved, fixed_values(run, objects))
+    forgotten = left_out(run, run.extra | objects)
+    if staying and extra != {} and run.workers.is_main:
+        warn(
+            f"engine.load has left {listing(staying)} of engine.checkpoint's extra as they are. To take them back too, "
+            "pass extra= to engine.save and engine.load; if they are meant to stay, pass extra={} to engine.load"
+        )
+    if forgotten and run.workers.is_main:
+        warn(warning_for(forgotten, "engine.save and engine.load"))

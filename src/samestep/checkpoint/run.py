@@ -1,5 +1,6 @@
 """What a checkpoint is taken of."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any, Protocol, TypeVar, cast
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from samestep.checkpoint.changes import Changes
 from samestep.reporting import listing
 from samestep.workers import Workers
 
@@ -49,6 +51,17 @@ class Run:
     """Tells the engine that an optimizer has gained parameters, so that `rows` covers them."""
     writes: list[Future[None]] = field(default_factory=list)
     """The background work of the latest save, until its outcome has been taken."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """What `engine.checkpoint` was given."""
+    changes: Changes = field(init=False)
+    rehearsed: set[str] = field(default_factory=set)
+    """The objects whose load has been tried."""
+    foreseen: set[str] = field(default_factory=set)
+    """The warnings that saves have given."""
+
+    def __post_init__(self) -> None:
+        # With a cycle, an engine that is dropped would keep its models' memory until the next collection.
+        self.changes = Changes(weakref.proxy(self))
 
     @property
     def steps_done(self) -> int:
@@ -73,6 +86,11 @@ def checked_extra(extra: Mapping[str, Any] | None) -> dict[str, Any]:
 def state_of(item: Any) -> Any:
     """The state of one object in `extra`."""
     return item.state_dict() if hasattr(item, "load_state_dict") else dict(item)
+
+
+def plain_dicts(extra: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of `extra` that have no methods to restore them."""
+    return {name: item for name, item in extra.items() if not hasattr(item, "load_state_dict")}
 
 
 def mismatch(what: str, here: Any, stored: Any) -> str:

@@ -100,8 +100,8 @@ def tensor_names(data: Any) -> Iterator[str]:
             yield from tensor_names(item)
 
 
-def decode(data: Any, fetch: Callable[[str], Tensor], device: torch.device) -> Any:
-    """The inverse of `encode`. Tensors that were on an accelerator go to `device`."""
+def decode(data: Any, fetch: Callable[[str], Tensor], device: torch.device | None) -> Any:
+    """The inverse of `encode`. Tensors that were on an accelerator go to `device`, if one is given."""
     if isinstance(data, list):
         return [decode(item, fetch, device) for item in data]
     if not isinstance(data, dict):
@@ -118,7 +118,7 @@ def decode(data: Any, fetch: Callable[[str], Tensor], device: torch.device) -> A
         case "$tensor":
             return fetch(body)
         case "$device_tensor":
-            return fetch(body).to(device)
+            return fetch(body) if device is None else fetch(body).to(device)
         case "$sparse":
             return torch.sparse_coo_tensor(*body[:3], is_coalesced=body[3], check_invariants=True)
         case "$ndarray":

@@ -13,9 +13,11 @@ import torch.distributed as dist
 
 from samestep.checkpoint import store
 from samestep.checkpoint.capture import Snapshot, capture
+from samestep.checkpoint.foresight import foresee
 from samestep.checkpoint.format import Reader, check_coverage, write_manifest, write_slices
 from samestep.checkpoint.overrides import fixed_values
 from samestep.checkpoint.run import Run, checked_extra, on_main, portable, together
+from samestep.checkpoint.schedulers import with_schedulers
 from samestep.checkpoint.staging import Staging
 from samestep.checkpoint.tree import dtype_name
 from samestep.tensors import row_count
@@ -148,9 +150,11 @@ def save(run: Run, path: store.StrPath, extra: Mapping[str, Any] | None = None) 
     """Write one checkpoint of `run` and `extra`, replacing any at `path`. Every worker must call it."""
 
     def stage() -> Write:
-        objects = checked_extra(extra)
+        objects = with_schedulers(run, checked_extra(extra))
         header = {"step": run.steps_done, "starting_values": fixed_values(run, objects), "overrides": {}}
-        return Write(run, capture(run, objects), Staging(), header)
+        snapshot = capture(run, objects)
+        foresee(run, objects, snapshot)
+        return Write(run, snapshot, Staging(), header)
 
     def choose() -> Destination:
         target = store.absolute(path)

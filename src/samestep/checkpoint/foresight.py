@@ -1,0 +1,51 @@
+"""Tells at a save, while the user can still act, what would go wrong at the resume."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from samestep.checkpoint.capture import Snapshot
+from samestep.checkpoint.changes import lost_changes, stored_changes
+from samestep.checkpoint.rehearsal import rehearse
+from samestep.checkpoint.run import Run
+from samestep.checkpoint.settings import keys_in
+from samestep.checkpoint.tree import tensor_name
+from samestep.reporting import listing, warn
+
+# By a model's name, the shape of each tensor in its `state_dict`, and None for its other entries.
+Shapes = dict[str, dict[str, list[int] | None]]
+
+
+def shapes_in(snapshot: Snapshot) -> Shapes:
+    """What a load compares with the script's models."""
+    shapes: Shapes = {}
+    for model, state in (snapshot.shared["models"] | snapshot.own["models"]).items():
+        names = {key: None if key.endswith("_extra_state") else tensor_name(data) for key, data in state.items()}
+        shapes[model] = {key: None if name is None else snapshot.slices[name].shape for key, name in names.items()}
+    return shapes
+
+
+def foresee(run: Run, extra: Mapping[str, Any], snapshot: Snapshot, at_start: Shapes | None = None) -> None:
+    """Warn, once, of each reason why this snapshot would not come back whole in the script that started the run."""
+    objects = {f"model {name!r}": model for name, model in run.models.items()}
+    objects |= {f"extra[{name!r}]": item for name, item in extra.items()}
+    # On all workers, in case a user's methods exchange something.
+    problems = [rehearse(what, item) for what, item in objects.items() if what not in run.rehearsed]
+    run.rehearsed.update(objects)
+    problems.append(lost_changes(snapshot.changes))
+    if at_start is not None:
+        problems += [_misfit(name, at_start[name], now, snapshot.changes) for name, now in shapes_in(snapshot).items()]
+    for problem in problems:
+        if problem is not None and problem not in run.foreseen and run.workers.is_main:
+            run.foreseen.add(problem)
+            warn(problem)
+
+
+def _misfit(model: str, start: dict[str, Any], now: dict[str, Any], changes: dict[str, Any]) -> str | None:
+    remade = keys_in(model, (setting for setting in stored_changes(changes) if setting.kind == "buffer shape"))
+    keys = [key for key in start | now if start.get(key, "absent") != now.get(key, "absent") and key not in remade]
+    if not keys:
+        return None
+    return (
+        f"this checkpoint would not load into model {model!r} as the script builds it: the loop has added, removed or "
+        f"reshaped {listing(keys)} in its state_dict. Build the model in that form before engine.prepare_model"
+    )

@@ -1,0 +1,198 @@
+"""A run that saves can resume whatever its objects' own methods do, or else its first save says so."""
+
+import gc
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+from samestep import optim
+from samestep.checkpoint.rehearsal import rehearse
+from tests.checkpoint.job import Job, Net, assert_same
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def weights_after(directory, steps, **options):
+    job = Job(**options)
+    job = (job.resume(directory) if directory else job).train(steps)
+    return job.log, [getattr(each, "full_tensor", each.clone)().detach() for each in job.model.parameters()]
+
+
+def qlora(base_seed=0, double=True):
+    import bitsandbytes as bnb
+    import peft
+
+    with torch.random.fork_rng():
+        torch.manual_seed(base_seed)
+        quantized = bnb.nn.Linear4bit(64, 64, quant_type="nf4", compress_statistics=double).to("cpu")
+    assert quantized.weight.dtype == torch.uint8
+    model = nn.Sequential(nn.Linear(6, 64), quantized, nn.Linear(64, 3))
+    model.is_loaded_in_4bit = True
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["1"], lora_dropout=0.1))
+
+
+@pytest.mark.filterwarnings("default")
+def test_qlora_resumes_and_another_base_is_restored_or_named(tmp_path, recwarn):
+    for double in (True, False):
+        model = partial(qlora, double=double)
+        weights_after(tmp_path / str(double), 2, model=model)
+        expected = weights_after(None, 4, model=model)
+        # Without double quantization all of the base is in tensors, so the checkpoint's replaces another.
+        resumed = partial(qlora, base_seed=0 if double else 1, double=double)
+        assert_same(weights_after(tmp_path / str(double), 4, model=resumed), expected)
+    assert not [each for each in recwarn if "checkpoint" in str(each.message) or "resume" in str(each.message)]
+    with pytest.raises(ValueError, match=r"quant_state\.bitsandbytes__nf4"):
+        weights_after(tmp_path / "True", 5, model=partial(qlora, base_seed=1))
+
+
+class Halved(Net):
+    def state_dict(self):
+        return {f"half.{key}": value.half() for key, value in super().state_dict().items()}
+
+    def load_state_dict(self, state):
+        return super().load_state_dict({key.removeprefix("half."): value for key, value in state.items()})
+
+
+class Forgetful(Net):
+    def state_dict(self, **options):
+        return {key: value for key, value in super().state_dict(**options).items() if "blocks.0" not in key}
+
+
+class Resetting(Net):
+    """Its load is not the inverse of its save, and would show in a run on which it was tried."""
+
+    def __init__(self):
+        super().__init__()
+        self.loads = []
+
+    def _load_from_state_dict(self, *args):
+        super()._load_from_state_dict(*args)
+        self.loads.append(torch.rand(()))
+        nn.init.zeros_(self.gain)
+        self.gain.data[0] = 3
+        self.gain.data += 1
+        self.gain.detach().numpy()[0] += 1
+
+
+class Queue(Net):
+    """One of its buffers grows, and another appears."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("queue", torch.zeros(0, 6))
+        self.register_buffer("first", None)
+
+    def forward(self, x):
+        self.queue = torch.cat([self.queue, x])
+        self.first = x[0].clone() if self.first is None else self.first
+        return super().forward(x - self.queue.mean(0) + self.first)
+
+
+@pytest.mark.parametrize("model", [Halved, Forgetful, Resetting, Queue])
+def test_a_model_resumes_whatever_its_own_methods_do(tmp_path, model):
+    for stop in (2, 3):
+        weights_after(tmp_path, stop, model=model)
+    assert_same(weights_after(tmp_path, 5, model=model), weights_after(None, 5, model=model))
+
+
+def sharded_and_forgetful(directory):
+    weights_after(directory, 2, model=Forgetful, strategy="fsdp")
+    return [weights_after(each, 4, model=Forgetful, strategy="fsdp") for each in (directory, None)]
+
+
+def test_shards_that_a_state_dict_leaves_out_resume_too(pool, tmp_path):
+    assert_same(*pool(2, sharded_and_forgetful, tmp_path)[0])
+
+
+def test_trying_the_load_changes_nothing_and_copies_no_tensor(tmp_path):
+    job = Job(model=Resetting).resume(tmp_path, every=1).train(3)
+    assert not job.model.loads
+    assert_same(job.state(), Job(model=Resetting).train(3).state())
+    model = nn.Sequential(nn.Linear(500, 500), nn.BatchNorm1d(500))
+    assert most_memory(lambda: rehearse("model", model)) < model[0].weight.nbytes / 10
+
+
+class Broken(Net):
+    def get_extra_state(self):
+        return {"count": 1}
+
+    def set_extra_state(self, state):
+        self.count = state["counter"]
+
+
+class Meter:
+    def state_dict(self):
+        return {"sum": 1}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+def test_the_first_save_names_each_object_whose_load_would_fail(tmp_path):
+    job = Job(model=Broken)
+    job.extra["meter"] = Meter()
+    with pytest.warns(UserWarning, match="this checkpoint would not load") as caught:
+        job.resume(tmp_path, every=1).train(3)
+    model, meter = (str(each.message) for each in caught)
+    assert "model 'model'" in model and "KeyError: 'counter'" in model
+    assert "extra['meter']" in meter and "KeyError: 'total'" in meter
+
+
+def test_a_save_names_what_the_script_would_not_have_room_for(tmp_path):
+    def grow(step):
+        job.model.table = nn.Parameter(torch.ones(2), requires_grad=False)
+
+    job = Job().resume(tmp_path)
+    with pytest.warns(UserWarning, match="would not load into model 'model'.*added, removed or reshaped table"):
+        job.train(1, grow)
+
+
+class Counting(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    def step(self, closure=None):
+        for parameter in (each for each in self.param_groups[0]["params"] if each.grad is not None):
+            state = self.state[parameter]
+            state["ups"] = state.get("ups", 2**24) + (parameter.grad > 0)
+            state["sum"] = state.get("sum", 0) + parameter.grad.double() / 3
+            state["phase"] = "late"
+
+
+def test_state_of_another_type_than_its_parameter_keeps_it(tmp_path):
+    stored = Job(optimizer=Counting, schedule=None).resume(tmp_path).train(2).state()
+    assert_same(Job(optimizer=Counting, schedule=None).resume(tmp_path).state(), stored)
+
+
+def most_memory(action):
+    """The most bytes that torch holds at one time for `action`, less those that it frees."""
+    gc.collect()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        action()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held = most = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        most = max(most, held)
+    return most
+
+
+def memory_of_a_resume(directory, strategy):
+    def deep():
+        return nn.Sequential(nn.Linear(6, 256), *(nn.Linear(256, 256) for _ in range(8)), nn.Linear(256, 3))
+
+    options = {"model": deep, "optimizer": optim.AdamW, "precision": "bf16-true", "strategy": strategy}
+    Job(**options).resume(directory).train(1)
+    job = Job(**options)
+    mapped = sum(file.stat().st_size for file in directory.glob("*/worker-*"))  # torch counts these as memory.
+    most = most_memory(lambda: job.resume(directory)) - mapped
+    tensors = (value for state in job.optimizer.state.values() for value in state.values())
+    return most / sum(getattr(each, "to_local", each.detach)().nbytes for each in tensors)
+
+
+@pytest.mark.parametrize(("workers", "strategy"), [(1, "ddp"), (2, "zero"), (2, "fsdp")])
+def test_a_resume_holds_the_optimizers_state_once(pool, tmp_path, workers, strategy):
+    assert all(0.9 < copies < 1.2 for copies in pool(workers, memory_of_a_resume, tmp_path, strategy))
