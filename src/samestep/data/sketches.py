@@ -1,7 +1,8 @@
 """Checksums of samples that cost little however large a sample is, and that run none of the user's code.
 
 Unlike `batches.fingerprint`, a sketch looks inside objects, and reads only some of a long array's values. So values
-with different sketches differ, and values with the same sketch most likely do not.
+with different sketches differ, and values with the same sketch most likely do not. Checkpoints store
+sketches, so a change to them makes every resume warn.
 """
 
 import functools
@@ -24,7 +25,9 @@ import torch
 _MOST_VALUES = 256  # of an array
 _MOST_ITEMS = 16  # of a list
 _MOST_PARTS = 256  # of a sample
-_MOST_SAMPLES = 32  # of a batch
+_MOST_SAMPLES = 16  # of a batch
+_ARRAYS = np.ndarray, np.generic
+_PRINTABLE = int, float, complex, range, PurePath
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -40,10 +43,12 @@ class Trace:
 
 
 def trace_of(samples: Sequence[Any], *, with_rows: bool, drawn: bool) -> Trace:
-    if with_rows:
-        rows = tuple(map(sketch, samples))
-        return Trace(_digest([len(samples), *spread(rows, _MOST_SAMPLES)]), rows, drawn)
-    return Trace(_digest([len(samples), *map(sketch, spread(samples, _MOST_SAMPLES))]), (), drawn)
+    rows = tuple(map(sketch, samples)) if with_rows else ()
+    if samples and type(samples[0]) is int:
+        with suppress(TypeError, OverflowError):
+            return Trace(_digest(samples), rows, drawn)
+    parts = [part for sample in spread(samples, _MOST_SAMPLES) for part in part_sketches(sample)]
+    return Trace(_digest([len(samples), *parts]), rows, drawn)
 
 
 def sketch(value: Any, *, any_folder: bool = False) -> int:
@@ -91,20 +96,24 @@ def attributes(value: Any) -> dict[str, Any]:
     return found
 
 
-def _digest(numbers: list[int]) -> int:
+def _digest(numbers: Sequence[int]) -> int:
     # Not a CRC, which is so regular that the sums over two different sets of indices are often equal.
     return int.from_bytes(hashlib.blake2b(array("Q", numbers), digest_size=6).digest())
 
 
 def _bytes_of(value: Any) -> bytes | None:
     """Some of the contents of a value that has no parts."""
+    if type(value) is dict or type(value) is tuple:
+        return None
+    if type(value) is int:
+        return hex(value).encode()
     if isinstance(value, torch.Tensor):
         value = _as_array(value)
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUMm":
-        few = value if value.size <= _MOST_VALUES else value.flat[:: _stride(value.size)]
-        return few.tobytes() + value.size.to_bytes(8)
-    if isinstance(value, int | float | complex | range | PurePath):
-        return (hex(value) if type(value) is int else str(value)).encode(errors="replace")
+    if isinstance(value, _ARRAYS) and value.dtype.kind in "biufcSUMm":
+        flat = value.reshape(-1) if value.flags.c_contiguous else value.flat
+        return flat[:: _stride(value.size)].tobytes() + value.size.to_bytes(8)
+    if isinstance(value, _PRINTABLE):
+        return str(value).encode(errors="replace")
     if isinstance(value, str | bytes):
         text = value if len(value) <= 4 * _MOST_VALUES else value[:: _stride(len(value))]
         return (text.encode(errors="replace") if isinstance(text, str) else text) + len(value).to_bytes(8)
@@ -120,11 +129,12 @@ def _stride(size: int) -> int:
 
 def _as_array(tensor: torch.Tensor) -> np.ndarray | None:
     """`None` for a sparse or nested tensor, and for one on an accelerator, which reading would wait for."""
-    with suppress(TypeError, RuntimeError):
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    try:
         return tensor.numpy()
-    with suppress(TypeError, RuntimeError, KeyError):  # NumPy has no bfloat16.
+    except (TypeError, RuntimeError):  # It needs a gradient, or has a type that NumPy lacks.
         return tensor.detach().view(_INTEGERS[tensor.element_size()]).numpy()
-    return None
 
 
 def _parts_of(value: Any) -> Sequence[Any]:
