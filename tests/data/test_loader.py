@@ -409,7 +409,13 @@ def test_a_step_of_many_micro_batches_needs_few_open_files(pool):
 def tensors_of_all_kinds(samples):
     tokens = torch.arange(40_000).view(2, -1) + samples[0]
     image = torch.rand(2, 3, 4, 5).bfloat16().to(memory_format=torch.channels_last)
-    others = [torch.tensor(1j).conj(), torch.eye(2).to_sparse(), torch.ones(0, 2), torch.ones(1).expand(3)]
+    others = [
+        tokens[:, :5],
+        torch.tensor(1j).conj(),
+        torch.eye(2).to_sparse(),
+        torch.ones(0, 2),
+        torch.ones(1).expand(3),
+    ]
     return {"x": tokens[:, :-1], "y": tokens[:, 1:], "images": Pair(image, image), "others": others, "n": np.ones(2)}
 
 

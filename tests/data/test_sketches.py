@@ -54,4 +54,7 @@ def test_a_sketch_decodes_nothing_ignores_what_was_decoded_and_ends_on_a_cycle()
 
 def test_sketches_stay_what_checkpoints_hold():
     batches = [3, 1, 2], [make(1) for make in KINDS.values()]
-    assert [trace_of(batch, with_rows=False, drawn=False).sketch for batch in batches] == [164529453493916, 50147488645949]
+    assert [trace_of(batch, with_rows=False, drawn=False).sketch for batch in batches] == [
+        164529453493916,
+        50147488645949,
+    ]

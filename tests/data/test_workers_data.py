@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 from torch.utils.data import TensorDataset as Tensors
 
@@ -121,6 +122,8 @@ CASES = {
     ),
     "a Hugging Face shard": (lambda: shuffled(table(x=list(range(48))).shard(2, rank())), {}, OTHER_SAMPLES),
     "split twice": (lambda: with_distributed_sampler(range(rank(), 48, 2)), {}, OTHER_SAMPLES),
+    "a sampler seeded by rank": (lambda: with_distributed_sampler(range(24), seed=rank()), {}, "(2, 0), (2, 1)"),
+    "too many replicas": (lambda: with_distributed_sampler(range(24), num_replicas=4), {}, "num_replicas=2"),
     "other lengths": (lambda: DataLoader(range(24 + rank()), 4, sampler=range(24)), {}, "lengths [24, 25]"),
     "objects by rank": (lambda: objects(Utterance, range(rank(), 48, 2)), {}, DISAGREE),
     "objects with slots by rank": (lambda: objects(Slotted, range(rank(), 48, 2)), {}, DISAGREE),
@@ -131,6 +134,8 @@ CASES = {
     "an unsplit stream": (lambda: stream([{"x": torch.rand(5)} for _ in range(24)]), OWN, TWICE),
     "an unsplit stream of batches": (lambda: stream(torch.rand(3, 4, 2), None), OWN, TWICE),
     "an unsplit stream, shuffled by rank": (lambda: stream(random.Random(rank()).sample(range(24), 24)), OWN, TWICE),
+    "an unsplit stream of images": (lambda: stream([Image.new("L", (9, 9), i) for i in range(8)]), OWN, TWICE),
+    "unsplit loader processes": (lambda: DataLoader(Stream(range(8)), 4, num_workers=2), SPLIT, "comes 2 times"),
     "an unsplit dataset": (lambda: shuffled(Computed(lambda s, i: i + random.random(), rank=rank())), OWN, TWICE),
     "a sampler that has rank 0 everywhere": (lambda: with_distributed_sampler(range(24), rank=0), {}, TWICE),
     # Correct programs.

@@ -127,7 +127,7 @@ class Loader:
         everyone = workers.exchange("engine.prepare_data_loader", (length_of(user), self._holdings))
         lengths = [length for length, _ in everyone]
         self._longest = None if None in lengths else max(lengths)  # type: ignore[type-var]
-        if workers.world_size > 1 and not self._streamed and (cutter.shard or self._sampler_splits_over_all()):
+        if workers.world_size > 1 and not self._streamed and (cutter.shard or self._check_distributed_sampler()):
             warn_if_datasets_differ(user.dataset, [holdings for _, holdings in everyone], workers, name)
 
     def __len__(self) -> int:
@@ -231,9 +231,22 @@ class Loader:
                 "than a batch with drop_last=True, or can be read only once"
             )
 
-    def _sampler_splits_over_all(self) -> bool:
-        samplers = (each for each in samplers_of(self.user) if isinstance(each, DistributedSampler))
-        return any(each.num_replicas == self._workers.world_size for each in samplers)
+    def _check_distributed_sampler(self) -> bool:
+        """Whether all workers have a `DistributedSampler` that is meant to split one dataset over them."""
+        sampler = next((each for each in samplers_of(self.user) if isinstance(each, DistributedSampler)), None)
+        own = None
+        if sampler is not None and sampler.num_replicas >= self._workers.world_size:
+            own = sampler.num_replicas, sampler.seed if sampler.shuffle else None
+        everyone = self._workers.exchange("engine.prepare_data_loader", own)
+        if own is None or None in everyone:
+            return False
+        if len(set(everyone)) > 1 or own[0] > self._workers.world_size:
+            warn(
+                f"in loader {self.name!r}, the workers' DistributedSamplers have (num_replicas, seed) of "
+                f"{listing(everyone)}, so samples would be lost or repeated: give all the same seed, and "
+                f"num_replicas={self._workers.world_size}"
+            )
+        return True
 
     def _same_dataset(self, rank: int, other: int) -> bool:
         """Whether two workers that read the same rows get the same samples: an index says nothing by itself."""

@@ -46,6 +46,8 @@ class Parcel:
     def _keep(self, tensor: torch.Tensor) -> _Slot:
         # All memory from its first element to its last, so that it arrives with the same strides.
         elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        if elements > 2 * tensor.numel():  # A few columns of a whole dataset, say.
+            return self._keep(tensor.clone(memory_format=torch.contiguous_format))
         memory = tensor.as_strided([elements], [1])
         slot = _Slot(self._size, elements, tensor.dtype, tuple(tensor.shape), tensor.stride())
         must_close = len(self._memory) >= _MOST_OPEN and memory.is_shared()

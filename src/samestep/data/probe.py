@@ -94,7 +94,7 @@ def _fetch(dataset: Any, length: int) -> list[tuple[int, ...] | None]:
             for generator in generators:
                 stack.enter_context(_seeded(generator))
             batched = getattr(stand_in, "__getitems__", None)
-            return part_sketches(batched([index]) if batched else stand_in[index])
+            return part_sketches(batched([index]) if batched else stand_in[index], pixels=True)
 
     rounds = [list(zip(*map(fetch, spread(range(length), _SAMPLES)), strict=False)) for _ in range(_REPEATS)]
     return [part[0] if len(set(part)) == 1 else None for part in zip(*rounds, strict=False)]

@@ -43,7 +43,7 @@ class Trace:
 
 
 def trace_of(samples: Sequence[Any], *, with_rows: bool, drawn: bool) -> Trace:
-    rows = tuple(map(sketch, samples)) if with_rows else ()
+    rows = tuple(sketch(sample, pixels=True) for sample in samples) if with_rows else ()
     if samples and type(samples[0]) is int:
         with suppress(TypeError, OverflowError):
             return Trace(_digest(samples), rows, drawn)
@@ -51,12 +51,18 @@ def trace_of(samples: Sequence[Any], *, with_rows: bool, drawn: bool) -> Trace:
     return Trace(_digest([len(samples), *parts]), rows, drawn)
 
 
-def sketch(value: Any, *, any_folder: bool = False) -> int:
-    """One number for `value`. With `any_folder`, paths count by their file names alone."""
-    return _digest([value % 2**64] if type(value) is int else part_sketches(value, any_folder=any_folder))
+def sketch(value: Any, *, any_folder: bool = False, pixels: bool = False) -> int:
+    """One number for `value`.
+
+    With `any_folder`, paths count by their file names alone. With `pixels`, PIL images count if they have been decoded,
+    which for the same image may be so on one worker and not on another.
+    """
+    if type(value) is int:
+        return _digest([value % 2**64])
+    return _digest(part_sketches(value, any_folder=any_folder, pixels=pixels))
 
 
-def part_sketches(value: Any, *, any_folder: bool = False) -> list[int]:
+def part_sketches(value: Any, *, any_folder: bool = False, pixels: bool = False) -> list[int]:
     """A checksum of each array, string and number in `value`, the outer ones first."""
     found, pending = [], deque([value])
     for _ in range(_MOST_PARTS):
@@ -66,6 +72,8 @@ def part_sketches(value: Any, *, any_folder: bool = False) -> list[int]:
         try:
             if any_folder and isinstance(value, str | PurePath):
                 value = os.path.basename(value)
+            if pixels and type(value).__module__.startswith("PIL.") and not getattr(value, "tile", None):
+                value = value.resize((8, 8), resample=0).tobytes()
             if (data := _bytes_of(value)) is not None:
                 found.append(zlib.crc32(data))
             else:

@@ -15,6 +15,7 @@ from samestep.data.draws import Draws
 from samestep.data.seeds import origin, seed_at, seed_host
 from samestep.data.share import Cutter, Place, Share, unchanged, with_next
 from samestep.data.sketches import trace_of
+from samestep.reporting import warn
 
 
 def stateful_kind(loader: DataLoader) -> type[DataLoader] | None:
@@ -126,7 +127,9 @@ class Streamed:
         if restored:
             self._inner.load_state_dict(start.stream)
         try:
-            shares = islice(processes.start(self._inner), 0 if restored else start.batches, None)
+            shares: Iterator[Share] = islice(processes.start(self._inner), 0 if restored else start.batches, None)
+            if start == Place() and self._inner.num_workers > 1:
+                shares = _with_split_checked(shares, self._inner.num_workers)
             with_states = ((share, self._inner.state_dict() if self._stateful else None) for share in shares)
             for batches, ((share, state), following) in enumerate(with_next(with_states), start.batches + 1):
                 due = None if following is None else following[0].trace.sketch
@@ -134,3 +137,18 @@ class Streamed:
         finally:
             if self._stateful and not self._inner.persistent_workers:
                 self._inner.load_state_dict({})  # It holds on to its iterator, and so to its processes.
+
+
+def _with_split_checked(shares: Iterator[Share], processes: int) -> Iterator[Share]:
+    """`shares`, with a warning if the loader processes, which take turns, all read the same samples."""
+    sketches = []
+    for share in islice(shares, processes + 1):
+        sketches.append(share.trace.sketch)
+        # The last of these must differ, since a stream whose sketches never change says nothing of its processes.
+        if len(sketches) > processes and sketches[0] == sketches[1] != sketches[-1]:
+            warn(
+                f"each of the {processes} loader processes reads the whole stream, so every sample comes {processes} "
+                "times: split it in __iter__ by torch.utils.data.get_worker_info(), or set num_workers=1"
+            )
+        yield share
+    yield from shares
