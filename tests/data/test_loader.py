@@ -1,5 +1,6 @@
 """A prepared map-style loader keeps what the user chose, and counts every index once."""
 
+import gc
 import multiprocessing
 import os
 import random
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import time
 import tracemalloc
+import weakref
 from collections import namedtuple
 from dataclasses import dataclass
 from functools import partial
@@ -477,3 +479,19 @@ def test_a_stuck_loader_process_does_not_keep_its_worker_from_ending():
     code = worker.exitcode
     worker.kill()
     assert code == 0
+
+
+def test_a_forked_loader_process_leaves_the_workers_garbage_alone():
+    garbage = Marked()
+    garbage.mark, reference = garbage, weakref.ref(garbage)
+
+    def is_there_after_collecting(samples):
+        gc.collect()
+        return reference() is not None
+
+    loader = counting(1, num_workers=1, multiprocessing_context="fork", collate_fn=is_there_after_collecting)()
+    loader = engine().prepare_data_loader(loader)
+    gc.collect()  # So that no collection is due before the fork.
+    del garbage
+    assert list(loader) == [True]
+    assert gc.isenabled()

@@ -1,5 +1,6 @@
 """Runs our own dataset wrappers in loader processes, set up as the user's loader asked."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -51,9 +52,13 @@ def start(loader: DataLoader) -> Iterator[Any]:
     setup: Any = loader.worker_init_fn
     setup.dismissal, sender = multiprocessing.Pipe(duplex=False)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    collects = gc.isenabled()
+    gc.disable()  # Until `_Start` has frozen what a forked process inherits.
     try:
         iterator = iter(loader)
     finally:
+        if collects:
+            gc.enable()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if iterator not in _started:
         _started.add(iterator)
@@ -74,6 +79,9 @@ class _Start:
     """The end of a pipe, through which the worker ends its loader processes."""
 
     def __call__(self, process: int) -> None:
+        # The worker's garbage is not ours to collect: a process group's destructor hangs or crashes in a fork.
+        gc.freeze()
+        gc.enable()
         if self.dismissal is not None:
             _outlive_stop_signals()
             threading.Thread(target=_leave_when_dismissed, args=(self.dismissal,), daemon=True).start()
