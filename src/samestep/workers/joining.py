@@ -6,6 +6,7 @@ holds either fields, as `[x, y]` does, or samples, as a detector's `[{"boxes": .
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ class Joiner:
         first = parts[0]
         if all(part is None for part in parts):
             return None
-        if not any(map(_has_inside, parts)):
+        if not any(map(_has_inside, parts)) or not (first is None or _has_inside(first)):
             return parts
         if len({_layout(part) for part in parts}) > 1:
             raise ValueError(
@@ -65,6 +66,8 @@ class Joiner:
         if fits_samples != fits_fields:
             return fits_samples
         are_records = not _is_array(items[0]) and type(items[0]) is not list
+        if fits_samples and type(items[0]) is list and all(isinstance(each, Number) for each in items[0]):
+            return self._guess(parts, samples=is_list) if self.lists is None else False
         if not is_list and not (are_records and fits_samples and self.lists is None):
             return False
         if are_records and (len(parts[0]) == 1 or (known and not fits_fields) or not any(map(_has_columns, items))):
@@ -128,7 +131,8 @@ def _has_rows(value: Any, rows: int | None) -> bool:
     items = children(value)
     if not items:
         return False
-    return all(_has_rows(item, rows) for item in items) or (isinstance(items[0], str) and len(items) == rows)
+    is_column = isinstance(items[0], str) or (type(value) is list and isinstance(items[0], Number))
+    return len(items) == rows if is_column else all(_has_rows(item, rows) for item in items)
 
 
 def _placed(sample: Any, own: Any) -> Any:
