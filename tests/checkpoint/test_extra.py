@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def holding_references(directory, steps):
-    """Returns what the script itself holds, never what it finds in `extra`."""
+    """Returns what the script itself holds, and the one entry that the loop replaces."""
     job = Job()
     teacher = Net()
     teacher.twin = teacher.gain
@@ -22,6 +22,7 @@ def holding_references(directory, steps):
     job.extra |= {
         "nested": {"in": {"losses": losses}, "pair": (recent, [seen, counts]), "kinds": by_kind, "again": losses},
         "numbers": {"total": total, "array": array, "left": flat[:2], "right": flat[2:]},
+        "best_ema": teacher.state_dict(),
         "ema": teacher.state_dict(),
     }
 
@@ -36,10 +37,13 @@ def holding_references(directory, steps):
         with torch.no_grad():
             for average, weight in zip(teacher.parameters(), job.model.parameters(), strict=True):
                 average.lerp_(weight, 0.5)
+        if step.index == 1:
+            job.extra["best_ema"].update({key: value.clone() for key, value in teacher.state_dict().items()})
 
     (job.resume(directory) if directory else job).train(steps, after_step)
     assert job.extra["nested"]["again"] is losses
-    return [losses, recent, sorted(seen), dict(counts), xs, total, array, flat, dict(teacher.state_dict())]
+    weights = [dict(teacher.state_dict()), dict(job.extra["best_ema"])]
+    return [losses, recent, sorted(seen), dict(counts), xs, total, array, flat, weights]
 
 
 def test_references_into_extra_stay_alive(tmp_path):

@@ -103,7 +103,8 @@ def capture(run: Run, extra: dict[str, Any], *, between_steps: bool = False) -> 
             section, path, writer = place("extra", name, separate, 0)
             section[name] = encode(state_of(item), path, partial(snapshot.add, writer=writer))
     snapshot.changes = run.changes.state_dict(between_steps=between_steps)
-    for name, state in (("changes", snapshot.changes), ("shared_in_extra", sharing(plain_dicts(extra)))):
+    shared = sharing(plain_dicts(extra), run.shared_in_extra)
+    for name, state in (("changes", snapshot.changes), ("sharing_in_extra", shared)):
         section, path, writer = place("history", name, separate, 0)
         section[name] = encode(state, path, partial(snapshot.add, writer=writer))
     _share_out(snapshot.slices, world_size)

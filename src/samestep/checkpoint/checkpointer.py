@@ -17,9 +17,10 @@ from samestep.checkpoint.capture import capture
 from samestep.checkpoint.claim import Claim
 from samestep.checkpoint.foresight import foresee, shapes_in
 from samestep.checkpoint.format import DamagedCheckpointError, Reader
+from samestep.checkpoint.in_place import shared_spans
 from samestep.checkpoint.overrides import Values, by_owner, initial_values, record
 from samestep.checkpoint.restore import open_checked, restore
-from samestep.checkpoint.run import Run, checked_extra, on_main, together
+from samestep.checkpoint.run import Run, checked_extra, on_main, plain_dicts, together
 from samestep.checkpoint.schedulers import left_out, warning_for
 from samestep.checkpoint.signals import StopRequest
 from samestep.checkpoint.staging import Staging
@@ -58,6 +59,7 @@ class Checkpointer:
         self._shapes = together(self._workers, "engine.checkpoint", lambda: shapes_in(capture(run, self._extra)))
         self._unsaved_schedulers = left_out(run, self._extra)
         self._has_just_resumed = False
+        run.shared_in_extra = shared_spans(plain_dicts(self._extra))
         self._starting_values = initial_values(run, self._extra)
         self._overrides: Values = {}
         self._group = self._workers.new_host_group() if self._workers.world_size > 1 else None

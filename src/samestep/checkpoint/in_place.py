@@ -1,11 +1,11 @@
 """Restores the dicts in `extra` in place, down to their lists and tensors, since the script may hold any of these.
 
 Writing into something that has another owner would overwrite that owner too, as `{"best": model.state_dict()}` would
-the model. Such a value is replaced instead, unless its owners are the same ones as when it was saved.
+the model. Such a value is replaced instead. Among entries, those that the stored run had left on that memory keep it.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ _HOLDERS = (Tensor, np.ndarray, dict, list, deque, set, tuple)
 _OTHERS = "others"
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
     """The addresses that a value occupies. A container counts as one byte at its own."""
 
     memory: str
@@ -27,7 +27,7 @@ class _Span(NamedTuple):
     stop: int
 
 
-def _span(value: Any) -> _Span:
+def _span(value: Any) -> Span:
     if is_dtensor(value):
         value = local_shard(value)
     if isinstance(value, Tensor) and value.layout == torch.strided and value.numel():
@@ -36,10 +36,10 @@ def _span(value: Any) -> _Span:
     elif isinstance(value, np.ndarray) and value.size:
         memory, address, strides = "cpu", value.ctypes.data, list(value.strides)
     else:
-        return _Span("objects", id(value), id(value) + 1)
+        return Span("objects", id(value), id(value) + 1)
     reaches = [(length - 1) * stride for length, stride in zip(value.shape, strides, strict=True)]
     below, above = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-    return _Span(memory, address + below, address + above + value.itemsize)
+    return Span(memory, address + below, address + above + value.itemsize)
 
 
 def _mutable_parts(value: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -51,13 +51,15 @@ def _mutable_parts(value: Any, path: str) -> Iterator[tuple[str, Any]]:
                 yield from _mutable_parts(item, f"{path}/{key!r}")
 
 
-def sharing(entries: Mapping[str, Any], others: list[Any] | None = None) -> list[list[str]]:
-    """The groups of paths in `entries` that share memory with each other, or with anything in `others`."""
-    spans = [(_span(part), path) for name, entry in entries.items() for path, part in _mutable_parts(entry, repr(name))]
-    spans += [(_span(part), _OTHERS) for _, part in _mutable_parts(others or [], "")]
+def _spans(entries: Mapping[str, Any]) -> dict[str, Span]:
+    return {path: _span(part) for name, entry in entries.items() for path, part in _mutable_parts(entry, repr(name))}
+
+
+def _overlapping(spans: Iterable[tuple[str, Span]]) -> list[list[str]]:
+    """The groups of paths that share memory."""
     groups: list[set[str]] = []
     memory, stop = "", 0
-    for span, path in sorted(spans):
+    for path, span in sorted(spans, key=lambda each: each[1]):
         if span.memory != memory or span.start >= stop:
             groups.append(set())
             memory, stop = span.memory, span.stop
@@ -66,16 +68,31 @@ def sharing(entries: Mapping[str, Any], others: list[Any] | None = None) -> list
     return sorted(sorted(group) for group in groups if len(group) > 1)
 
 
+def shared_spans(entries: Mapping[str, Any]) -> dict[str, Span]:
+    """Where the values in `entries` are that share memory with another."""
+    spans = _spans(entries)
+    return {path: spans[path] for group in _overlapping(spans.items()) for path in group}
+
+
+def sharing(entries: Mapping[str, Any], at_start: Mapping[str, Span]) -> dict[str, Any]:
+    """For `refill_all`: which values share memory now, and which of the `shared_spans` at the start have not moved."""
+    spans = _spans(entries)
+    unmoved = [path for path, span in at_start.items() if spans.get(path) == span]
+    return {"groups": _overlapping(spans.items()), "unmoved": unmoved}
+
+
 def refill_all(
-    entries: Mapping[str, Any], stored: Mapping[str, Any], others: list[Any], shared_when_saved: list[list[str]]
+    entries: Mapping[str, Any], stored: Mapping[str, Any], others: list[Any], when_saved: Mapping[str, Any]
 ) -> None:
     """Give each of the `entries` that is in `stored` its stored contents, and leave `others` as they are."""
-    group_then = {path: number for number, group in enumerate(shared_when_saved) for path in group}
+    group_then = {path: number for number, group in enumerate(when_saved.get("groups", ())) for path in group}
+    unmoved = set(when_saved.get("unmoved", ()))
+    elsewhere = [(_OTHERS, _span(part)) for _, part in _mutable_parts(others, "")]
     taken: set[str] = set()
-    for group in sharing(entries, others):
-        then = {group_then.get(path) for path in group}
-        if len(then) > 1 or None in then:
-            taken.update(group)
+    for group in _overlapping([*_spans(entries).items(), *elsewhere]):
+        keepers = [path for path in group if path in unmoved] or group
+        were_one = len({group_then.get(path, path) for path in keepers}) == 1
+        taken |= set(group) - set(keepers if were_one and _OTHERS not in group else ())
     for name, state in stored.items():
         _fill_dict(entries[name], state, repr(name), taken)
 

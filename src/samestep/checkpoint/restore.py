@@ -188,7 +188,7 @@ class Restore:
         others: list[Any] = [[each.state, each.param_groups] for each in self._run.optimizers.values()]
         for item in (*self._run.models.values(), *(item for name, item in extra.items() if name not in dicts)):
             others.append(own_tensors(item) if isinstance(item, nn.Module) else item.state_dict())
-        refill_all(dicts, stored, others, self._history.get("shared_in_extra", []))
+        refill_all(dicts, stored, others, self._history.get("sharing_in_extra", {}))
 
 
 def restore(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from samestep.checkpoint.changes import Changes
+from samestep.checkpoint.in_place import Span
 from samestep.reporting import listing
 from samestep.workers import Workers
 
@@ -53,6 +54,8 @@ class Run:
     """The background work of the latest save, until its outcome has been taken."""
     extra: dict[str, Any] = field(default_factory=dict)
     """What `engine.checkpoint` was given."""
+    shared_in_extra: dict[str, Span] = field(default_factory=dict)
+    """Where those of its values were that then shared memory."""
     changes: Changes = field(init=False)
     rehearsed: set[str] = field(default_factory=set)
     """The objects whose load has been tried."""
