@@ -1,6 +1,7 @@
 """A run that saves can resume whatever its objects' own methods do, or else its first save says so."""
 
 import gc
+from collections import deque
 from functools import partial
 
 import pytest
@@ -46,6 +47,21 @@ def test_qlora_resumes_and_another_base_is_restored_or_named(tmp_path, recwarn):
     assert not [each for each in recwarn if "checkpoint" in str(each.message) or "resume" in str(each.message)]
     with pytest.raises(ValueError, match=r"quant_state\.bitsandbytes__nf4"):
         weights_after(tmp_path / "True", 5, model=partial(qlora, base_seed=1))
+
+
+def eight_bits():
+    import bitsandbytes as bnb
+
+    quantized = bnb.nn.Linear8bitLt(64, 64, has_fp16_weights=False).to("cpu")
+    assert quantized.weight.dtype == torch.int8
+    return nn.Sequential(nn.Linear(6, 64), quantized, nn.Linear(64, 3))
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_model_that_loads_only_before_its_first_forward_pass_resumes_with_no_warning(tmp_path, recwarn):
+    weights_after(tmp_path, 2, model=eight_bits)
+    assert_same(weights_after(tmp_path, 4, model=eight_bits), weights_after(None, 4, model=eight_bits))
+    assert not [each for each in recwarn if "checkpoint" in str(each.message)]
 
 
 class Halved(Net):
@@ -112,6 +128,7 @@ def test_trying_the_load_changes_nothing_and_copies_no_tensor(tmp_path):
     assert not job.model.loads
     assert_same(job.state(), Job(model=Resetting).train(3).state())
     model = nn.Sequential(nn.Linear(500, 500), nn.BatchNorm1d(500))
+    model.recent = deque([torch.zeros(500, 500)])
     assert most_memory(lambda: rehearse("model", model)) < model[0].weight.nbytes / 10
 
 
@@ -131,8 +148,9 @@ class Meter:
         self.total = state["total"]
 
 
-def test_the_first_save_names_each_object_whose_load_would_fail(tmp_path):
-    job = Job(model=Broken)
+@pytest.mark.parametrize("options", [{}, {"precision": "bf16"}, {"precision": "bf16-true", "strategy": "zero"}])
+def test_the_first_save_names_each_object_whose_load_would_fail(tmp_path, options):
+    job = Job(model=Broken, **options)
     job.extra["meter"] = Meter()
     with pytest.warns(UserWarning, match="this checkpoint would not load") as caught:
         job.resume(tmp_path, every=1).train(3)

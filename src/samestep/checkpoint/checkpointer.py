@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from samestep.checkpoint import ray_storage, store
 from samestep.checkpoint.capture import capture
 from samestep.checkpoint.claim import Claim
-from samestep.checkpoint.foresight import foresee, shapes_in
+from samestep.checkpoint.foresight import foresee, note_start, shapes_in
 from samestep.checkpoint.format import DamagedCheckpointError, Reader
 from samestep.checkpoint.in_place import shared_spans
 from samestep.checkpoint.overrides import Values, by_owner, initial_values, record
@@ -89,9 +89,11 @@ class Checkpointer:
             reader, damaged = self._newest_whole()
             if reader is None:
                 self._run.extra = self._extra
+                note_start(self._run, has_resumed=False)
                 return False
             restore(self._run, reader, self._extra, resolved, self._starting_values)
             self._run.extra, self._has_just_resumed = self._extra, True
+            note_start(self._run, has_resumed=True)
             self._on_main(lambda: self._set_aside(damaged, reader.directory))
         except BaseException:
             self.release()

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from samestep.checkpoint.capture import Snapshot
 from samestep.checkpoint.changes import lost_changes, stored_changes
-from samestep.checkpoint.rehearsal import rehearse
+from samestep.checkpoint.rehearsal import rehearse, twin_of
 from samestep.checkpoint.run import Run
 from samestep.checkpoint.settings import keys_in
 from samestep.checkpoint.tree import tensor_name
@@ -24,13 +26,29 @@ def shapes_in(snapshot: Snapshot) -> Shapes:
     return shapes
 
 
+def _objects(run: Run, extra: Mapping[str, Any]) -> dict[str, Any]:
+    models = {f"model {name!r}": model for name, model in run.models.items()}
+    return models | {f"extra[{name!r}]": item for name, item in extra.items()}
+
+
+def note_start(run: Run, *, has_resumed: bool) -> None:
+    """A resume loads into models as the script builds them, which training may alter, so keep twins of those."""
+    if has_resumed:  # That was the proof.
+        run.rehearsed.update(_objects(run, run.extra))
+    else:
+        untried = (item for what, item in _objects(run, {}).items() if what not in run.rehearsed)
+        run.twins = {model: twin_of(model) for model in untried}
+
+
 def foresee(run: Run, extra: Mapping[str, Any], snapshot: Snapshot, at_start: Shapes | None = None) -> None:
     """Warn, once, of each reason why this snapshot would not come back whole in the script that started the run."""
-    objects = {f"model {name!r}": model for name, model in run.models.items()}
-    objects |= {f"extra[{name!r}]": item for name, item in extra.items()}
     # On all workers, in case a user's methods exchange something.
-    problems = [rehearse(what, item) for what, item in objects.items() if what not in run.rehearsed]
-    run.rehearsed.update(objects)
+    problems = [
+        rehearse(what, item, run.twins.pop(item, None) if isinstance(item, nn.Module) else None)
+        for what, item in _objects(run, extra).items()
+        if what not in run.rehearsed
+    ]
+    run.rehearsed.update(_objects(run, extra))
     problems.append(lost_changes(snapshot.changes))
     if at_start is not None:
         problems += [_misfit(name, at_start[name], now, snapshot.changes) for name, now in shapes_in(snapshot).items()]

@@ -4,7 +4,9 @@ The load is tried on a twin, so that the run is untouched. The twin has the same
 every write to a tensor is skipped while it loads.
 """
 
+import contextlib
 import copy
+import gc
 import types
 from collections.abc import Callable
 from typing import Any
@@ -17,13 +19,12 @@ from torch.overrides import TorchFunctionMode
 
 from samestep.checkpoint.model_state import hand_over, model_state
 from samestep.checkpoint.tree import decode, encode
-from samestep.nested import children
 from samestep.tensors import is_dtensor
 
 # Something larger holds data, and is not worth a copy.
 _MOST_OBJECTS = 200_000
 _MOST_ARRAY_BYTES = 2**24
-_NOT_COPIED = (type, types.ModuleType, types.FunctionType, str, int, float, types.NoneType)
+_NOT_COPIED = (type, types.ModuleType, types.FunctionType, str, bytes, int, float, types.NoneType)
 
 
 class _WithoutWrites(TorchFunctionMode):
@@ -40,7 +41,16 @@ class _WithoutWrites(TorchFunctionMode):
         return result.copy() if name in ("numpy", "__array__") else result
 
 
-def _twin(item: Any) -> Any:
+def _alias(tensor: Tensor) -> Tensor:
+    """The tensor, or if it has attributes, as bitsandbytes' weights do, one on its memory with a copy of them."""
+    if not vars(tensor) or type(tensor.detach()) is not Tensor:
+        return tensor
+    alias = tensor.detach().as_subclass(type(tensor))
+    vars(alias).update(vars(tensor))
+    return alias
+
+
+def twin_of(item: Any) -> Any:
     """A copy that shares `item`'s tensors, or None if there can be none that is small and reaches nothing else."""
     seen: dict[int, Any] = {}
     shared: dict[int, Any] = {}
@@ -57,12 +67,10 @@ def _twin(item: Any) -> Any:
             return None
         if isinstance(value, Tensor) or type(value).__module__.startswith("samestep."):
             shared[id(value)] = value
-        elif isinstance(value, types.MethodType):
-            pending.append(value.__self__)
         else:
-            pending += [*(children(value) or ()), *getattr(value, "__dict__", {}).values()]
+            pending += gc.get_referents(value)
     try:
-        return copy.deepcopy(item, shared)
+        return copy.deepcopy(item, {key: _alias(v) if isinstance(v, Tensor) else v for key, v in shared.items()})
     except Exception:
         return None
 
@@ -80,9 +88,10 @@ def _as_loaded(value: Any) -> Any:
     return decode(data, tensors.__getitem__, None)
 
 
-def rehearse(what: str, item: Any) -> str | None:
-    """A warning if `item` raises when it is given its own state."""
-    twin: Any = None if isinstance(item, dict) else _twin(item)
+def rehearse(what: str, item: Any, twin: Any = None) -> str | None:
+    """A warning if `item`'s state is refused by `twin`, which is made now unless one was kept from the start."""
+    if twin is None and not isinstance(item, dict):
+        twin = twin_of(item)
     # A function that is not the twin's own method would load into the original.
     if twin is None or id(getattr(twin.load_state_dict, "__self__", None)) != id(twin):
         return None
@@ -91,6 +100,12 @@ def rehearse(what: str, item: Any) -> str | None:
         state = model_state(item)
         for key, value in state.items():
             state[key] = _as_loaded(value)
+        # A load first makes room for buffers that have appeared or changed shape.
+        for key, buffer in item.named_buffers():
+            path, _, name = key.rpartition(".")
+            with contextlib.suppress(AttributeError, KeyError):
+                if getattr(getattr(twin.get_submodule(path), name, None), "shape", None) != buffer.shape:
+                    twin.get_submodule(path).register_buffer(name, buffer, persistent=key in state)
     else:
         state = _as_loaded(item.state_dict())
     try:

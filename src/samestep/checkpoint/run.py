@@ -59,6 +59,8 @@ class Run:
     changes: Changes = field(init=False)
     rehearsed: set[str] = field(default_factory=set)
     """The objects whose load has been tried."""
+    twins: dict[nn.Module, Any] = field(default_factory=dict)
+    """Until then, the models as they were at the start, on the same tensors."""
     foreseen: set[str] = field(default_factory=set)
     """The warnings that saves have given."""
 
