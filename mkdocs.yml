@@ -13,9 +13,11 @@ nav:
   - Start: index.md
   - Training:
       - The loop: loop.md
+      - Data: data.md
       - The same step: same-step.md
       - Precision, state and strategy: choosing.md
       - Checkpoints: checkpoints.md
+      - Commands: commands.md
       - Clusters: clusters.md
       - GPUs: gpu.md
   - Optimizers:

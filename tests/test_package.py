@@ -16,21 +16,22 @@ import samestep.train
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "samestep"
 
-SHARED = {"torch_private", "reporting", "nested", "scalars", "tensors"}
+SHARED = {"dividing", "torch_private", "reporting", "nested", "scalars", "tensors"}
 PARTS = SHARED | {"kernels", "optim", "workers", "data", "precision", "parallel", "checkpoint"}
 MAY_IMPORT = {
     "torch_private": set(),
     "reporting": set(),
+    "dividing": set(),
     "nested": {"torch_private"},
     "scalars": set(),
-    "tensors": {"torch_private"},
-    "kernels": {"torch_private", "reporting"},
+    "tensors": {"torch_private", "nested", "scalars"},
+    "kernels": SHARED,
     "optim": SHARED | {"kernels"},
     "workers": SHARED,
     "precision": SHARED | {"optim"},
     "data": SHARED | {"workers"},
     "checkpoint": SHARED | {"workers"},
-    "parallel": SHARED | {"workers", "precision", "optim"},
+    "parallel": SHARED | {"workers", "precision", "optim", "kernels"},
     "training": PARTS,
     "train": PARTS,
     "engine": PARTS | {"training"},
@@ -67,7 +68,7 @@ PUBLIC = {
 }
 ENGINE = (
     "prepare_model prepare_optimizer prepare_data_loader init_components autocast to_device steps backward unscale "
-    "step gather mean barrier print main_first is_filler checkpoint save load full_state_dict profile"
+    "discard step gather mean barrier print main_first is_filler checkpoint save load full_state_dict profile"
 )
 
 

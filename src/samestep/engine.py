@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,15 +19,22 @@ from samestep.data.loader import Loader, choose_cutter
 from samestep.data.seeds import Generators, make_deterministic
 from samestep.data.transfer import has_streams, to_device
 from samestep.optim.core.base import BaseOptimizer
+from samestep.optim.core.driven import driven
 from samestep.parallel import choose_strategy
+from samestep.parallel.strategy import Settings
 from samestep.precision import LossScale, Precision
-from samestep.training.loop import Loop
+from samestep.reporting import raise_deferred
+from samestep.torch_private import uncompiled
+from samestep.training.checks import Checks
+from samestep.training.loop import Limits, Loop
+from samestep.training.machine import Members, StepMachine
+from samestep.training.master_bits import MasterBits
 from samestep.training.models import check_model, check_unchanged, place_model, target_device
+from samestep.training.optimizers import Prepared, check_optimizer
 from samestep.training.profile import Stopwatch
 from samestep.training.registry import Registry
 from samestep.training.result import StepResult
 from samestep.training.step import Step
-from samestep.training.update import Updater
 from samestep.workers import Workers, metrics
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
@@ -50,6 +58,8 @@ class Engine:
         accum_dtype: the type in which gradients are summed; by default each parameter's own.
         backend: of the process group; by default NCCL on GPUs and gloo otherwise.
         timeout: how many seconds a worker waits for the others.
+        check_every: workers compare their weights, buffers and optimizer state after steps 1, 2, 4, 8, ..., every this
+            many, and before each save. `None` turns that off.
 
     Attributes:
         rank: this worker's number, from 0.
@@ -72,7 +82,10 @@ class Engine:
         accum_dtype: torch.dtype | None = None,
         backend: str | None = None,
         timeout: float | None = None,
+        check_every: int | None = 100,
     ) -> None:
+        if check_every is not None and (type(check_every) is not int or check_every < 1):
+            raise ValueError(f"check_every={check_every!r} must be a whole number of steps, at least 1, or None")
         strategy_class = choose_strategy(strategy, accum_dtype, bitwise)
         workers = self._workers = Workers.join(device, backend, timeout)
         self.rank, self.local_rank, self.world_size = workers.rank, workers.local_rank, workers.world_size
@@ -80,32 +93,34 @@ class Engine:
         numbers_on = self.device if has_streams(self.device) else None
         self._precision = Precision(precision, self.device.type)
         loss_scaler = LossScale(loss_scale, self._precision, numbers_on)
-        self._strategy = strategy_class(workers, accum_dtype, bitwise)
+        strategy_ = self._strategy = strategy_class(workers, Settings(self._precision, accum_dtype, bitwise))
         self._generators = Generators.agreed(seed, workers)
         self._bitwise = bitwise
         if bitwise:
             make_deterministic(self.device)
         self._stopwatch = Stopwatch(workers)
-        self._updater = Updater(self._strategy, loss_scaler, self._stopwatch, bitwise, numbers_on)
-        self._loop = Loop(self._updater, self._generators, self._stopwatch, seed_was_given=seed is not None)
         self._registry = Registry()
-        replicated = self._strategy.peers.world_size == self.world_size
+        self._master_bits = MasterBits(self._precision)
+        replicated = strategy_.peers.world_size == self.world_size
         loss_scaler.per_worker = loss_scaler.dynamic and not replicated
-        self._run = checkpoint.Run(
-            workers,
-            rows=self._strategy.rows,
-            parts={"progress": self._loop, "loss_scale": loss_scaler, "reduction": self._strategy.sums},
-            settings={
-                "precision": precision,
-                "strategy": self._strategy.name,
-                "bitwise": bitwise,
-                "world_size": self.world_size,
-                "threads": torch.get_num_threads(),
-                "device": self.device.type,
-            },
-            replicated=replicated,
-            adopt=self._updater.adopt,
+        settings = {
+            "precision": precision,
+            "strategy": strategy_.name,
+            "bitwise": bitwise,
+            "world_size": self.world_size,
+            "threads": torch.get_num_threads(),
+            "device": self.device.type,
+        }
+        run = self._run = checkpoint.Run(
+            workers, rows=strategy_.sharding.rows, settings=settings, replicated=replicated
         )
+        checks = self._checks = Checks(strategy_, check_every, run.models, run.optimizers)
+        members = Members(loss_scaler, self._generators, checks, self._stopwatch)
+        self._machine = StepMachine(strategy_, members, run.models, numbers_on)
+        self._loop = Loop(run, self._machine, members, strategy_.reshard, seed_was_given=seed is not None)
+        run.parts |= {"progress": self._loop, "loss_scale": loss_scaler, "reduction": strategy_.gradients}
+        run.adopt = self._machine.refresh
+        self._loss_scale = loss_scaler
 
     def __repr__(self) -> str:
         return (
@@ -126,17 +141,35 @@ class Engine:
         Returns your own module, except under `"dp"`. `name` tells several models apart in a checkpoint.
         """
         check_model(model, self._workers)
-        plain = getattr(model, "_orig_mod", model)
+        plain = uncompiled(model)
         name = self._registry.name_for("model", name, self._run.models, plain)
         self._strategy.check(model, strategy_kwargs or {})
         place_model(model, target_device(move_to_device, self._workers), self._workers)
-        prepared: Any = self._strategy.prepare_model(model, self._precision, strategy_kwargs or {})
+        self._master_bits.keep(model)
+        prepared: Any = self._strategy.prepare_model(model, name, strategy_kwargs or {})
         self._registry.add(plain, prepared)
         self._run.models[name] = model
         return prepared
 
-    def prepare_optimizer(self, optimizer: OptimizerT, *, name: str | None = None) -> OptimizerT:
-        """Takes any torch optimizer over prepared models' parameters, and returns it. Ours take the fused path."""
+    def prepare_optimizer(
+        self,
+        optimizer: OptimizerT,
+        *,
+        name: str | None = None,
+        shard_state: bool | None = None,
+        in_backward: bool = False,
+    ) -> OptimizerT:
+        """Takes any torch optimizer over prepared models' parameters, and returns it. Ours take the fused path.
+
+        Args:
+            optimizer: built from the model that `prepare_model` returned.
+            name: tells several optimizers apart in a checkpoint.
+            shard_state: under `"zero"` and `"fsdp"` each worker's optimizer sees a part of the parameters, and the
+                engine warns unless that is known to be right. `True` vouches for it. `False` keeps the optimizer whole
+                on each worker, which `"fsdp"` cannot.
+            in_backward: updates each bucket of parameters as the backward pass finishes it, and frees its gradients.
+                The result is the same. It saves memory in steps where each worker has one micro-batch.
+        """
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"prepare_optimizer needs a torch.optim.Optimizer, not {type(optimizer).__name__}")
         if self._precision.rounds_weights and not isinstance(optimizer, BaseOptimizer):
@@ -145,7 +178,11 @@ class Engine:
                 "use an optimizer from samestep.optim, or precision='bf16'"
             )
         name = self._registry.name_for("optimizer", name, self._run.optimizers, optimizer)
-        self._updater.add_optimizer(optimizer, name)
+        handle, strategy = driven(optimizer), self._strategy
+        check_optimizer(handle, strategy, shard_state, in_backward, self._loss_scale.dynamic, self._machine.optimizers)
+        adopt = partial(strategy.prepare_optimizer, handle, shard_state=shard_state)
+        self._machine.add_optimizer(Prepared(handle, name, strategy.sharding, adopt, in_backward))
+        self._master_bits.watch(optimizer)
         self._registry.add(optimizer)
         self._run.optimizers[name] = optimizer
         return optimizer
@@ -185,10 +222,10 @@ class Engine:
             cutter,
             self._workers,
             self._generators,
-            self._updater.plain_batch,
-            fills_steps=self._strategy.sums.needs_every_backward,
+            self._machine.plain_batch,
             device=target_device(move_to_device, self._workers),
             prefetch=prefetch,
+            several_models=partial(_has_several, self._run.models),
         )
         self._loop.loaders.append(prepared)
         self._run.parts[f"loader.{name}"] = prepared
@@ -232,11 +269,13 @@ class Engine:
         for name, limit in (("epochs", epochs), ("max_steps", max_steps)):
             if limit is not None and not (hasattr(limit, "__index__") and limit >= 0):
                 raise ValueError(f"{name}={limit!r} must be a whole number, 0 or more")
-        self._strategy.settle()
-        check_unchanged(self._run.models, self._strategy.sums.index)
+        self._settle()
+        self._machine.allow("steps")
+        check_unchanged(self._run.models, self._strategy.sharding.index)
+        loader.deal(self._strategy.gradients.reduces_every_backward, self._strategy.gradients.in_rounds)
         if self._bitwise:
             loader.check_bitwise()
-        return self._loop.steps(loader, epochs, max_steps, progress)
+        return self._loop.steps(loader, Limits(epochs, max_steps), progress)
 
     def backward(self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None) -> None:
         """Adds the gradient of `loss`, a mean over `weight` items: by default, the micro-batch's samples.
@@ -244,14 +283,16 @@ class Engine:
         A language model passes its number of tokens. Several calls on one micro-batch add up; they must give the same
         weight, which counts once. Without a prepared loader, each call is a micro-batch of weight 1.
         """
-        self._updater.backward(loss, weight)
+        raise_deferred()
+        self._run.changes.begin()
+        self._machine.backward(loss, weight)
 
     def unscale(self, *optimizers: Optimizer) -> None:
         """Makes `.grad` the step's true mean gradient now, in every prepared model, at the cost of a pass.
 
         Until then it is one worker's scaled sum, which must not be edited.
         """
-        self._updater.unscale(optimizers)
+        self._machine.unscale(optimizers)
 
     def step(self, *optimizers: Optimizer, clip_norm: float | None = None) -> StepResult:
         """Reduces, unscales, clips and updates, then clears the gradients of every prepared model.
@@ -259,32 +300,40 @@ class Engine:
         `clip_norm` clips all the optimizers' gradients together. If their norm is needed and is not finite, or the
         total weight is 0, all workers skip the update.
         """
-        result = self._updater.step(optimizers, clip_norm)
-        self._loop.count_step()
+        result = self._machine.step(optimizers, clip_norm)
+        self._loop.after_update()
         return result
+
+    def discard(self) -> None:
+        """Forgets the gradients and weights since the last update. All workers call it together, between passes.
+
+        The next pass draws the random numbers of the first one that was discarded. BatchNorm keeps what it has seen.
+        """
+        self._machine.discard()
 
     @property
     def is_filler(self) -> bool:
         """Whether the current batch only repeats samples, to keep this worker in step. Leave it out of your counts."""
-        batch = self._updater.focus.latest
+        batch = self._machine.batch
         return batch is not None and batch.is_filler
 
-    def gather(self, value: Any) -> Any:
+    def gather(self, value: Any, *, lists: str | None = None) -> Any:
         """This batch's per-sample tensors, or containers of them, from all workers in data order, without fillers.
 
-        Samples whose shapes differ come back as a list.
+        Samples whose shapes differ come back as a list. `lists` says what a list in `value` holds: `"samples"` (an item
+        for each, as a detector returns) or `"fields"` (`[x, y]`). It is needed only where `gather` warns of a guess.
         """
-        focus = self._updater.focus
-        samples = None if focus.latest is None else focus.latest.size
-        return metrics.gather(self._workers, value, samples, focus.fingerprint_for("gather"))
+        samples = None if (batch := self._machine.batch) is None else batch.size
+        return metrics.gather(self._workers, value, samples, self._machine.fingerprint_for("gather"), lists)
 
     def mean(self, value: Any, *, weight: float | torch.Tensor = 1) -> Any:
         """The mean over workers of a number or a tensor, which is itself a mean over `weight` items. Drops fillers."""
-        fingerprint = self._updater.focus.fingerprint_for("mean")
+        fingerprint = self._machine.fingerprint_for("mean")
         return metrics.mean(self._workers, value, 0 if self.is_filler else weight, fingerprint)
 
     def barrier(self) -> None:
         """Waits for all workers."""
+        raise_deferred()
         self._workers.barrier("engine.barrier")
 
     def print(self, *values: Any, **options: Any) -> None:
@@ -311,18 +360,21 @@ class Engine:
         From then on `steps` saves between two steps: every `every`, at its end, and on SIGTERM or Ctrl-C, after which
         it raises `SystemExit(128 + signal)`. The newest `keep` are kept. `extra` and `overrides` are as in `load`.
         """
-        if self._loop.checkpointer is not None or self._loop.running:
+        if self._loop.checkpointer is not None or self._loop.is_running():
             raise RuntimeError("call engine.checkpoint once, before engine.steps; engine.save makes further copies")
-        self._strategy.settle()
+        self._settle()
         checkpointer = checkpoint.Checkpointer(self._run, directory, every, keep, extra)
         checkpointer.resume(overrides)
         self._loop.checkpointer, self._registry.closed = checkpointer, True
-        self._updater.only_in_steps = "engine.checkpoint"
+        self._machine.train_only_in_steps("engine.checkpoint")
+        self._checks.is_saved = True
         return self._loop.steps_done
 
     def save(self, path: StrPath, *, extra: Mapping[str, Any] | None = None) -> None:
         """Writes one checkpoint of all that was prepared, and of `extra`, to the directory `path`."""
-        self._strategy.settle()
+        self._settle()
+        self._machine.allow("save")
+        self._loop.before_save()
         checkpoint.save(self._run, path, extra)
 
     def load(
@@ -337,19 +389,22 @@ class Engine:
 
         Args:
             path: a checkpoint's directory.
-            extra: named objects with `state_dict` and `load_state_dict`, or plain dicts, to restore in place.
+            extra: named objects with `state_dict` and `load_state_dict`, or plain dicts, to restore in place. The
+                prepared optimizers' schedulers go along by themselves, and `{}` says that nothing else is wanted.
             overrides: replace stored optimizer hyperparameters, as in `{"lr": 1e-4}`.
             models_only: load only weights and buffers.
         """
-        if self._loop.running and not models_only:
+        if self._loop.is_running() and not models_only:
             raise RuntimeError("engine.load would move the running steps loop: leave it with step.stop() first")
-        self._strategy.settle()
+        self._settle()
         checkpoint.load(self._run, path, extra, overrides, models_only)
+        if not models_only:
+            self._machine.restored()
 
     def full_state_dict(self, model_or_optimizer: nn.Module | Optimizer) -> dict[str, Any]:
         """The unsharded state, under your own keys, on every worker. Whatever had to be gathered is on the CPU."""
         if isinstance(model_or_optimizer, Optimizer):
-            return self._strategy.full_optimizer_state(model_or_optimizer)
+            return self._strategy.full_optimizer_state(driven(model_or_optimizer))
         if not isinstance(model_or_optimizer, nn.Module):
             raise TypeError(f"full_state_dict needs a model or an optimizer, not {type(model_or_optimizer).__name__}")
         state = self._strategy.full_model_state(model_or_optimizer)
@@ -361,3 +416,12 @@ class Engine:
         It also prints, and writes there, a table of data wait, compute, communication and update.
         """
         return self._stopwatch.profile(Path(directory).expanduser())
+
+    def _settle(self) -> None:
+        """Before a call that looks at the whole run."""
+        raise_deferred()
+        self._strategy.reshard()
+
+
+def _has_several(models: Mapping[str, nn.Module]) -> bool:
+    return len(models) > 1

@@ -86,6 +86,9 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The plain tensors that hold a tensor's memory."""
+    if hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested:  # A wrapper, as quantised weights are.
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for each in inner if isinstance(each, torch.Tensor) for part in dense_parts(each)]
     if tensor.is_nested:
         return [tensor.values(), *([tensor.offsets()] if tensor.layout == torch.jagged else [])]  # type: ignore[attr-defined]
     if tensor.is_sparse:

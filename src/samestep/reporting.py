@@ -1,9 +1,15 @@
 """Words and places for errors and warnings."""
 
+import atexit
 import inspect
+import os
+import sys
+import traceback
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+_deferred: list[BaseException] = []
 
 
 def warn(message: str) -> None:
@@ -12,6 +18,26 @@ def warn(message: str) -> None:
     while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith(("samestep.", "contextlib")):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)
+
+
+def defer(error: BaseException) -> None:
+    """For an error in a finaliser, where Python would drop it. The next engine call raises it, or else the exit."""
+    print(f"samestep: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
+    _deferred.append(error)
+
+
+def raise_deferred() -> None:
+    if _deferred:
+        raise _deferred.pop(0)
+
+
+@atexit.register
+def _fail_at_exit() -> None:
+    if _deferred:
+        traceback.print_exception(_deferred[0])
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)  # No other way is left to change the exit status.
 
 
 def listing(names: Iterable[Any], limit: int = 5) -> str:

@@ -15,6 +15,10 @@ def where(condition: Flag, if_true: Any, if_false: Any) -> Scalar:
     return torch.where(condition, if_true, if_false)
 
 
+def logical_not(flag: Flag) -> Flag:
+    return ~flag if isinstance(flag, torch.Tensor) else not flag
+
+
 def is_not_finite(value: Scalar) -> Flag:
     return ~value.isfinite() if isinstance(value, torch.Tensor) else not math.isfinite(value)
 

@@ -1,10 +1,18 @@
 """What optimizers, strategies and checkpoints must all agree on about a tensor."""
 
+import ctypes
 import sys
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
+
+from samestep import torch_private
+from samestep.nested import dense_parts
+from samestep.scalars import Scalar, is_one
+
+_ROW_BYTES = 4096
 
 
 def is_dtensor(value: object) -> bool:
@@ -27,3 +35,62 @@ def trainable(parameter: torch.Tensor) -> Iterator[None]:
         yield
     finally:
         parameter.requires_grad_(before)
+
+
+def dense_strides(like: torch.Tensor) -> tuple[int, ...]:
+    """The strides of a tensor with no gaps, and with this one's shape and order in memory."""
+    return like.stride() if like.is_contiguous() else torch.empty_like(like, device="meta").stride()
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill one run of memory, in whatever order."""
+    return tensor.layout == torch.strided and tensor.stride() == dense_strides(tensor)
+
+
+def overlapping(tensors: Iterable[torch.Tensor]) -> set[torch.Tensor]:
+    """Those that share memory with another of them."""
+    spans = []
+    for tensor in tensors:
+        if tensor.layout == torch.strided and not is_dtensor(tensor) and tensor.numel() and tensor.data_ptr():
+            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            spans.append((tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize, tensor))
+    found: set[torch.Tensor] = set()
+    reach, farthest = 0, None
+    for start, stop, tensor in sorted(spans, key=lambda span: span[:2]):
+        if farthest is not None and start < reach:
+            found |= {tensor, farthest}
+        if stop > reach:
+            reach, farthest = stop, tensor
+    return found
+
+
+@torch.no_grad()
+def fingerprint(tensor: torch.Tensor, start: int = 0) -> int:
+    """A checksum of a tensor's bits, which any one flipped bit changes. It waits for a GPU, but copies little."""
+    for part in dense_parts(tensor):
+        data = part.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+        if not data.is_cpu:
+            data = _folded(data).cpu()
+        if len(data):  # Not through NumPy, after which FSDP could no longer free the memory.
+            start = zlib.crc32((ctypes.c_char * len(data)).from_address(data.data_ptr()), start)
+    return start
+
+
+def _folded(data: torch.Tensor) -> torch.Tensor:
+    """Bytes as the sums of the rows and the columns of a table of words, and those that do not fill a row."""
+    whole = len(data) - len(data) % _ROW_BYTES
+    table = (data[:whole].clone() if data.storage_offset() % 4 else data[:whole]).view(torch.int32)
+    sums = [table.view(-1, _ROW_BYTES // 4).sum(axis, dtype=torch.int32).view(torch.uint8) for axis in (0, 1)]
+    return torch.cat([*sums, data[whole:]])
+
+
+@torch.no_grad()
+def multiply(gradients: list[torch.Tensor], factor: Scalar) -> None:
+    """Multiplies dense, sparse or sharded tensors in place."""
+    if is_one(factor):
+        return
+    local = (torch_private.local_shard(each) if is_dtensor(each) else each for each in gradients)
+    values = [torch_private.sparse_values(each) if each.is_sparse else each for each in local]
+    for device in {value.device for value in values}:
+        own = factor.to(device, torch.float32) if isinstance(factor, torch.Tensor) else factor
+        torch_private.multiply_each([value for value in values if value.device == device], own)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -16,6 +17,8 @@ copy_each = torch._foreach_copy_
 add_to_each = torch._foreach_add_
 multiply_each = torch._foreach_mul_
 assert_on_device = torch._assert_async
+OperatorMode = TorchDispatchMode
+"""A subclass sees each operator that runs while it is entered, in a backward pass too."""
 
 
 def version(tensor: Tensor) -> int:
@@ -92,6 +95,10 @@ def load_pre_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
 
 def load_post_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
     return optimizer._optimizer_load_state_dict_post_hooks.values()
+
+
+def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
+    return [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
 
 
 def mark_as_stepped(optimizer: Optimizer) -> None:

@@ -3,8 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from samestep.dividing import divide_rows
 from samestep.optim import Muon, Shampoo
-from samestep.optim.matrix.division import batches, divide_rows
+from samestep.optim.matrix.division import batches
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 12), st.integers(0, 1000)), max_size=6), st.integers(1, 5))

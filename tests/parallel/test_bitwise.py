@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import samestep
-from samestep.parallel.tree import Tree, finish
+from samestep.parallel.tree import Tree, joined
 from tests import runs
 from tests.runs import as_bytes, train
 
@@ -110,4 +110,4 @@ def test_any_split_gives_the_pairwise_tree_and_holds_few_copies(counts):
             tree.push(place)
             assert len(tree.values) <= (2 if start else 1) * (stop - start).bit_length()
         subtrees += tree.values
-    assert finish(pair, counts, subtrees) == pairwise_sum(range(sum(counts)))
+    assert joined(pair, counts, subtrees).root() == pairwise_sum(range(sum(counts)))

@@ -406,11 +406,10 @@ def overlap():
 
 
 def test_ddp_reduces_once_per_step_and_during_the_last_backward_pass(pool):
-    assert pool(2, overlap) == [[[0, 0, 2], [0, 2, 2]]] * 2
+    assert pool(2, overlap) == [[[0, 0, 5], [0, 4, 5]]] * 2
 
 
 def padded():
-    """Its buckets are too large to travel as plain messages."""
     return nn.Sequential(nn.Linear(4, 150), nn.Tanh(), nn.Linear(150, 150), nn.Linear(150, 150), nn.Linear(150, 1))
 
 

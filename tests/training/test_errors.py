@@ -28,9 +28,9 @@ X = torch.ones(2, 4)
         ({"timeout": 0}, "positive number of seconds"),
         ({"backend": "carrier-pigeon"}, "not available"),
         ({"device": "cuda:99"}, "not available here"),
-        ({"bitwise": True, "strategy": "fsdp"}, "use 'ddp' or 'zero'"),
-        ({"bitwise": True, "strategy": "dp"}, "use 'ddp' or 'zero'"),
-        ({"bitwise": True, "strategy": None}, "use 'ddp' or 'zero'"),
+        ({"check_every": 0}, "at least 1, or None"),
+        ({"bitwise": True, "strategy": "dp"}, "use 'ddp', 'zero' or 'fsdp'"),
+        ({"bitwise": True, "strategy": None}, "use 'ddp', 'zero' or 'fsdp'"),
     ],
 )
 def test_bad_settings_are_refused_at_construction(options, message):

@@ -2,8 +2,7 @@
 
 import contextlib
 import shutil
-import signal
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent import futures
 from dataclasses import replace
 from functools import partial
@@ -106,30 +105,6 @@ class Checkpointer:
                 self._run.writes.append(upload)
         return True
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Held around the training loop: turns SIGTERM and Ctrl-C into `signal`, and lets the last write finish."""
-        self.claim()
-        self.listen()
-        self._run.changes.enter_loop()
-        try:
-            yield
-            self.wait()
-        except (GeneratorExit, SystemExit) as leaving:
-            self.wait()
-            if isinstance(leaving, GeneratorExit) and (pending := self.stop_listening()):
-                signal.raise_signal(pending)  # The script left before the request could be met, so it gets it back.
-            raise
-        except BaseException:
-            futures.wait(self._run.writes, timeout=_GRACE_SECONDS)
-            raise
-        finally:
-            pending = self.stop_listening()
-            self.release()
-            self._run.changes.leave_loop()
-        if late := max(self._workers.exchange("the end of engine.steps", pending)):  # It came during the last save.
-            raise SystemExit(128 + late)
-
     def claim(self) -> None:
         """Take the directory for a loop. All workers call this together."""
         on_main(self._workers, "engine.steps", self._take_claim)
@@ -146,6 +121,12 @@ class Checkpointer:
             with contextlib.suppress(OSError):
                 self._claim.release()
             self._claim = None
+
+    def give_up(self) -> None:
+        """Leave a loop, however it ended. It sends no message and does not raise."""
+        futures.wait(self._run.writes, timeout=_GRACE_SECONDS)
+        self.stop_listening()
+        self.release()
 
     def listen(self) -> None:
         """From now on, SIGTERM and Ctrl-C only set `signal`."""

@@ -99,10 +99,9 @@ class Loader:
         generators: Generators,
         visit: Callable[[MicroBatch, float], AbstractContextManager[None]],
         *,
-        fills_steps: bool,
         device: torch.device | None,
         prefetch: bool,
-        several_models: Callable[[], bool] = lambda: True,
+        several_models: Callable[[], bool],
     ) -> None:
         self.user = user
         self.name = name
@@ -115,7 +114,7 @@ class Loader:
         self._workers, self._generators, self._visit = workers, generators, visit
         self._device = device
         self._prefetch = prefetch and device is not None and has_streams(device)
-        self._fills = {"steps": fills_steps, "plain": True}
+        self._fills = {"steps": False, "plain": True}
         seeds = [generator.initial_seed() for generator in generators_of(user)]
         self._generator_seeds = workers.broadcast("engine.prepare_data_loader", seeds)
         self._sources = {loop: self._source(replace(cutter, fills=fills)) for loop, fills in self._fills.items()}
@@ -160,7 +159,14 @@ class Loader:
             warn(
                 "with batch_size_is='per_worker' or shard=False the batches depend on the number of workers, so "
                 f"bitwise=True gives the same bits only on {self.cutter.world_size}"
+                + ("" if self.cutter.shard else ", and with this strategy")
             )
+
+    def deal(self, fills: bool, in_rounds: bool) -> None:
+        """Sets whether a worker with no micro-batch in a step gets a filler, and how micro-batches are dealt."""
+        if (fills, in_rounds) != (self._fills["steps"], self.cutter.in_rounds):
+            self._fills["steps"], self.cutter = fills, replace(self.cutter, in_rounds=in_rounds)
+            self._sources["steps"] = self._source(replace(self.cutter, fills=fills))
 
     def training_epoch(self) -> Iterator[tuple[Share, Place]]:
         """The shares from `place` to the end of its epoch, or of the next, each with the place after it."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from samestep.workers.group import worker_range
+from samestep.dividing import worker_range
 
 
 class Cut(NamedTuple):

@@ -101,8 +101,7 @@ class Generators:
     def borrowed(self) -> Iterator[None]:
         """Leaves the generators as it found them. Blocks may overlap, as those of two zipped loaders do."""
         if not self._borrowers:
-            on_devices = [torch.get_device_module(device).get_rng_state(device) for device in self._devices]
-            self._found = random.getstate(), np.random.get_state(), torch.get_rng_state(), on_devices
+            self._found = self._now()
         borrower = object()
         self._borrowers.add(borrower)
         try:
@@ -112,9 +111,31 @@ class Generators:
                 self._put_back(*self._found)
             self._borrowers.discard(borrower)
 
+    def state(self) -> dict[str, Any]:
+        """The generators as the training has left them, in plain values."""
+        (version, words, gauss), (kind, keys, *numpy), host, on_devices = (
+            self._found if self._borrowers else self._now()
+        )
+        return {
+            "python": [version, np.array(words, "<u4").tobytes().hex(), gauss],
+            "numpy": [kind, keys.astype("<u4").tobytes().hex(), *numpy],
+            "torch": [each.numpy().tobytes().hex() for each in (host, *on_devices)],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        (version, words, gauss), (kind, keys, *numpy) = state["python"], state["numpy"]
+        host, *on_devices = (torch.frombuffer(bytearray.fromhex(each), dtype=torch.uint8) for each in state["torch"])
+        python = version, tuple(np.frombuffer(bytes.fromhex(words), "<u4").tolist()), gauss
+        self._found = python, (kind, np.frombuffer(bytes.fromhex(keys), "<u4"), *numpy), host, on_devices
+        self._put_back(*self._found)
+
+    def _now(self) -> Any:
+        on_devices = [torch.get_device_module(device).get_rng_state(device) for device in self._devices]
+        return random.getstate(), np.random.get_state(), torch.get_rng_state(), on_devices
+
     def _put_back(self, python: Any, numpy: Any, host: torch.Tensor, on_devices: list[torch.Tensor]) -> None:
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(host)
-        for device, state in zip(self._devices, on_devices, strict=True):
+        for device, state in zip(self._devices, on_devices, strict=False):
             torch.get_device_module(device).set_rng_state(state, device)

@@ -11,6 +11,7 @@ from samestep.data.parcel import Parcel
 from samestep.data.plan import Cut, cut_global, cut_per_worker
 from samestep.data.seeds import seed_at, seed_host
 from samestep.data.sketches import Trace
+from samestep.dividing import places_of
 from samestep.workers.metrics import BatchCheck
 
 # Where each worker's batches are its own, no worker knows its places while it loads: each counts from its own base.
@@ -65,6 +66,7 @@ class Cutter:
     per_worker: bool
     drop_last: bool
     fills: bool
+    in_rounds: bool = False
 
     @property
     def parts(self) -> int:
@@ -91,14 +93,16 @@ class Cutter:
         else:
             plan, rank = cut_global(sizes[0], self.micro_batch_size, self.world_size), self.rank
         counts = [len(cuts) for cuts in plan]
-        first = sum(counts[:rank]) if self.shard else self.rank * _PLACES_PER_WORKER
+        places = places_of(counts, rank, self.in_rounds)
+        first = 0 if self.shard else self.rank * _PLACES_PER_WORKER
 
         def fetch(cut: Cut, place: int) -> Any:
             seed_host(seed_at(seed, 0, 0, place))
             return load(parts[cut.part][cut.start : cut.stop])
 
-        own = plan[rank]
-        fetched = (fetch(cut, place) for place, cut in enumerate(own, first))
+        in_order = list(chain.from_iterable(plan))
+        own = [in_order[place] for place in places]
+        fetched = (fetch(in_order[place], first + place) for place in places)
         micro_batches: Any = Parcel(fetched) if len(own) > 1 and get_worker_info() else list(fetched)
         filler = [fetch(plan[0][0], 0)] if self.fills and not own else []
         check = BatchCheck(exact, trace.sketch).pack()

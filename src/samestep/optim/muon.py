@@ -150,7 +150,9 @@ class Muon(MatrixOptimizer):
             self._run(rules.adamw, group, params, grads, {**adamw, **scaling})
             return
         self._run(muon_momentum, group, params, grads, {"momentum": group["momentum"], **scaling})
-        direction = partial(self._direction, group, scaling["factor"] / scaling["scale"])
+        direction = partial(
+            self._direction, group, scaling["factor"] / scaling["scale"], dict(zip(params, grads, strict=True))
+        )
 
         updates: dict[Tensor, Tensor] = {}
         by_mesh = defaultdict(list)
@@ -163,19 +165,19 @@ class Muon(MatrixOptimizer):
 
         # Another salt, or the weights would be rounded with the noise that the momentum had.
         numbers = {"lr": group["lr"], "decay": group["weight_decay"], **scaling, "salt": 1}
-        for key, batch in enumerate(division.batches(params, lambda param: param, updates.__contains__)):
+        for batch in division.batches(params, lambda param: param, updates.__contains__):
             if batch[0] in updates:
                 steps = [updates.pop(param) for param in batch]
             else:
                 steps = _orthogonalised(group, list(map(direction, batch)))
             ratio = _lr_ratio(group["adjust_lr_fn"], *batch[0].shape)
-            self._run(muon_weights, group, batch, steps, numbers | {"ratio": ratio}, states=(), key=key)
+            self._run(muon_weights, group, batch, steps, numbers | {"ratio": ratio}, states=())
 
-    def _direction(self, group: Group, factor: float | Tensor, param: Tensor) -> Tensor:
+    def _direction(self, group: Group, factor: float | Tensor, grads: dict[Tensor, Tensor], param: Tensor) -> Tensor:
         """This worker's rows of the matrix to orthogonalise."""
         direction = self._read(group, param, MOMENTUM)
         if group["nesterov"]:
-            grad = memory.plain(shards.owned(param.grad, param, None)).to(wide_dtype(param))
+            grad = memory.plain(shards.owned(grads[param], param, None)).to(wide_dtype(param))
             direction = (grad * factor).to(direction.dtype).lerp_(direction, group["momentum"])
         return direction.to(group["ns_dtype"])
 

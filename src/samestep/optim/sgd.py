@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -44,6 +44,7 @@ class SGD(BaseOptimizer):
     telling_options = ("momentum", "dampening")
     _pickled = (*BaseOptimizer._pickled, "absorbs_gradients", "_absorbed")
     _takes_sparse = True
+    _group_numbers: dict[int, int]  # by the parameter's id
 
     def __init__(
         self,
@@ -97,15 +98,15 @@ class SGD(BaseOptimizer):
     def _update(self, group: Group, params: list[Tensor], grads: list[Tensor], scaling: Numbers) -> None:
         self._rescale_velocity(group)
         if not self._states(group) and any(grad.is_sparse for grad in grads):
-            params = [param for param in params if not self._update_sparsely(group, param, scaling)]
-            grads = [param.grad for param in params if param.grad is not None]
+            left = {p: g for p, g in zip(params, grads, strict=True) if not self._update_sparsely(group, p, g, scaling)}
+            params, grads = list(left), list(left.values())
         if params:
             self._run(rules.sgd, group, params, grads, {**_numbers(group), **scaling})
 
-    def _update_sparsely(self, group: Group, param: Tensor, scaling: Numbers) -> bool:
+    def _update_sparsely(self, group: Group, param: Tensor, grad: Tensor, scaling: Numbers) -> bool:
         """Touches only the elements that a sparse gradient names, if the others would stay as they are."""
-        grad, scale, factor = param.grad, scaling["scale"], scaling["factor"]
-        if grad is None or not grad.is_sparse or group["weight_decay"] or param in self.rows or param.itemsize < 4:
+        scale, factor = scaling["scale"], scaling["factor"]
+        if not grad.is_sparse or group["weight_decay"] or param in self.rows or param.itemsize < 4:
             return False
         go, length = proceeds(scale, factor), (1 if group["maximize"] else -1) * group["lr"] * factor / scale
         values = torch.where(torch.as_tensor(go), torch_private.sparse_values(grad) * length, 0).to(param.dtype)
@@ -181,10 +182,10 @@ class SGD(BaseOptimizer):
         super().zero_grad(set_to_none)
 
     def all_reduce_grads(self) -> None:
-        if self.absorbs_gradients:
-            self._share_velocity(range(len(self.param_groups)))
-        else:
+        if not self.absorbs_gradients:
             super().all_reduce_grads()
+        elif not self._is_reduced_by_driver():
+            self._share_velocity(range(len(self.param_groups)))
 
     def _refuse_if_absorbing(self, what: str) -> None:
         if self.absorbs_gradients:
@@ -200,18 +201,17 @@ class SGD(BaseOptimizer):
                     param.register_post_accumulate_grad_hook(partial(_absorb, weakref.ref(self), index))
 
     @torch.no_grad()
-    def _absorb(self, group: Group, param: Tensor) -> None:
+    def _absorb(self, group: Group, param: Tensor, grad: Tensor, scale: Scalar) -> None:
         if param in self.rows or is_dtensor(param):
             self._refuse_if_absorbing("sharding")
         self._rescale_velocity(group)
         count = self._absorbed.get(param, 0)
         # Each worker counts its gradients once for every worker, so that the mean of the velocities holds their sum.
         workers = 1 if self.group is None else self._worker_count()
-        numbers = {**_numbers(group), "scale": self.absorb_scale, "factor": workers, "salt": count + 1}
+        numbers = {**_numbers(group), "scale": scale, "factor": workers, "salt": count + 1}
         if count:
             numbers["momentum"] = 1.0
-        assert param.grad is not None
-        self._run(rules.sgd_absorb, group, [param], [param.grad], numbers, key=id(param))
+        self._run(rules.sgd_absorb, group, [param], [grad], numbers)
         self._absorbed[param], param.grad = count + 1, None
 
     @torch.no_grad()
@@ -223,10 +223,22 @@ class SGD(BaseOptimizer):
             params = list(dict.fromkeys(group["params"]))
             for param in self._on_any_worker(params, [param in self._absorbed for param in params]):
                 if param not in self._absorbed:
-                    param.grad = torch.zeros_like(param, dtype=param.grad_dtype or param.dtype)
-                    self._absorb(group, param)
+                    self._absorb(group, param, torch.zeros_like(param, dtype=param.grad_dtype or param.dtype), 1.0)
                 storage = self._conformed(group, param)
                 storage.write(_VELOCITY, self._mean(storage.read(_VELOCITY), workers))
+
+    def _step_some(self, gradients: Mapping[Tensor, Tensor], scale: Scalar) -> None:
+        if not self.absorbs_gradients:
+            super()._step_some(gradients, scale)
+            return
+        if any(id(param) not in self._group_numbers for param in gradients):
+            self._group_numbers = {id(p): n for n, group in enumerate(self.param_groups) for p in group["params"]}
+        for param, grad in gradients.items():
+            self._absorb(self.param_groups[self._group_numbers[id(param)]], param, grad, scale)
+
+    def _forget_plans(self) -> None:
+        super()._forget_plans()
+        self._group_numbers = {}
 
     def _step(self, scale: Scalar, chosen: list[int]) -> None:
         if not self.absorbs_gradients:
@@ -236,8 +248,8 @@ class SGD(BaseOptimizer):
             self._refuse_if_absorbing(f"step(scale={float(scale)}) unless absorb_scale was set to it before backward()")
         groups = [self.param_groups[index] for index in chosen]
         for group in groups:
-            for param in self._with_gradients(group)[0]:
-                self._absorb(group, param)
+            for param, grad in zip(*self._with_gradients(group), strict=True):
+                self._absorb(group, param, grad, self.absorb_scale)
         if self.group is not None:
             self._share_velocity(chosen)
         for group in groups:
@@ -257,6 +269,9 @@ def _numbers(group: Group) -> dict[str, Any]:
 
 
 def _absorb(reference: Callable[[], SGD | None], index: int, param: Tensor) -> None:
-    """The hook. It holds the optimizer weakly, so that a discarded one stops taking gradients."""
-    if (optimizer := reference()) is not None and param.grad is not None:
-        optimizer._absorb(optimizer.param_groups[index], param)
+    """The hook. It holds the optimizer weakly, so that a discarded one stops taking gradients.
+
+    An engine has a hook of its own, and hands them over through `_step_some`.
+    """
+    if (optimizer := reference()) is not None and param.grad is not None and optimizer._driver() is None:
+        optimizer._absorb(optimizer.param_groups[index], param, param.grad, optimizer.absorb_scale)

@@ -11,7 +11,7 @@ from samestep.kernels import rules
 from samestep.kernels.kernel import Numbers, proceeds
 from samestep.kernels.ops import Ops
 from samestep.optim.adam import MOMENTS
-from samestep.optim.core import loading, options, shards
+from samestep.optim.core import loading, options
 from samestep.optim.core.protocol import Group
 from samestep.optim.core.state import State, StateDtype, Storage
 from samestep.optim.matrix import ELEMENT_COST, MatrixOptimizer, blocks, division, wide_dtype
@@ -142,11 +142,10 @@ class Shampoo(MatrixOptimizer):
         decay = group["weight_decay"] if group["decoupled_weight_decay"] else 0.0
         numbers = {key: group[key] for key in ("lr", "momentum", "nesterov")} | {"decay": decay, **scaling}
         states = tuple(state for state in self._states(group) if state == MOMENTUM)
-        for key, batch in enumerate(division.batches(storages, lambda storage: storage.param)):
-            directions = self._directions(group, batch, factor / scale)
-            self._run(
-                shampoo_weights, group, [each.param for each in batch], directions, numbers, states=states, key=key
-            )
+        gradients = dict(zip(params, grads, strict=True))
+        for batch in division.batches(storages, lambda storage: storage.param):
+            directions = self._directions(group, batch, [gradients[each.param] for each in batch], factor / scale)
+            self._run(shampoo_weights, group, [each.param for each in batch], directions, numbers, states=states)
 
     def _checked_storage(self, group: Group, param: Tensor, settings: tuple[Any, ...]) -> Storage:
         """`_conformed`, which is spared while the parameter, its state and the settings stay as they were."""
@@ -162,16 +161,14 @@ class Shampoo(MatrixOptimizer):
         super()._forget_plans()
         self._checked: dict[Tensor, tuple[Any, list[Any], Storage | None]] = {}
 
-    def _directions(self, group: Group, storages: list[Storage], factor: float) -> list[Tensor]:
-        """P for some parameters of one shape. Only this worker's rows of it are set."""
-        first = storages[0].param
-        directions = torch.empty(len(storages), *first.shape, dtype=wide_dtype(first), device=first.device).unbind()
+    def _directions(self, group: Group, storages: list[Storage], grads: list[Tensor], factor: float) -> list[Tensor]:
+        """This worker's rows of P, for some parameters of one shape."""
         steps = torch.stack([storage.values["step"] for storage in storages]).tolist()
         states = [state for state in self._states(group) if state in MOMENTS]
         pieces, read, gradients = [], [], []
-        for storage, direction, step in zip(storages, directions, steps, strict=True):
-            param, rows = storage.param, self.rows.get(storage.param)
-            g = shards.owned(direction, param, rows).copy_(shards.owned(param.grad, param, rows))
+        for storage, grad, step in zip(storages, grads, steps, strict=True):
+            param = storage.param
+            g = torch.empty(grad.shape, dtype=wide_dtype(param), device=param.device).copy_(grad)
             if factor != 1:
                 g.mul_(factor)
             if group["weight_decay"] and not group["decoupled_weight_decay"]:
@@ -187,7 +184,7 @@ class Shampoo(MatrixOptimizer):
         for storage, state, values in read:
             if values is not storage.values.get(state.name):
                 storage.write(state, values)
-        return list(directions)
+        return gradients
 
     def _pieces(self, group: Group, param: Tensor, step: int, g: Tensor, moments: dict[State, Tensor]) -> list[Piece]:
         shape, parts = self._layout(group, param)

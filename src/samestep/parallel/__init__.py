@@ -26,7 +26,7 @@ def choose_strategy(name: str | None, accum_dtype: torch.dtype | None, bitwise: 
     strategy: type[Strategy] = resolve_name(f"{__name__}.{_STRATEGIES[name]}")
     if bitwise and not strategy.holds_bitwise:
         raise ValueError(
-            f"strategy={name!r} cannot give the same bits on any number of workers: use 'ddp' or 'zero' with "
-            "bitwise=True, or leave bitwise out"
+            f"strategy={name!r} cannot give the same bits on any number of workers: use 'ddp', 'zero' or 'fsdp' "
+            "with bitwise=True, or leave bitwise out"
         )
     return strategy

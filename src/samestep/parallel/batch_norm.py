@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from samestep.torch_private import copy_each
+
 
 class Statistics:
     """The running statistics of all BatchNorm layers, as float64 rows: each element's count, and its value.
@@ -22,6 +24,7 @@ class Statistics:
         self.key = self.key_of(layers)
         momenta = [layer.momentum for layer in layers for _ in range(2)]
         sizes, device = torch.tensor(self._sizes), self._values[0].device
+        self._device = device = torch.device("cpu") if device.type == "mps" else device  # which has no float64
 
         def per_element(numbers: list[Any], dtype: torch.dtype) -> torch.Tensor:
             return torch.tensor(numbers, dtype=dtype).repeat_interleave(sizes).to(device)
@@ -36,13 +39,13 @@ class Statistics:
         return [(layer.running_mean.data_ptr(), layer.running_var.data_ptr(), layer.momentum) for layer in layers]
 
     def read(self) -> torch.Tensor:
-        counts = torch.stack(self._counts)[self._layer].double()
-        return torch.stack([counts, torch.cat(self._values).double() * self._multiplier(counts)])
+        counts = self._joined([count.view(1) for count in self._counts])[self._layer]
+        return torch.stack([counts, self._joined(self._values) * self._multiplier(counts)])
 
     def write(self, state: torch.Tensor) -> None:
         values = state[1] / self._multiplier(state[0])
-        torch._foreach_copy_(self._values, values.split(self._sizes))
-        torch._foreach_copy_(self._counts, state[0][self._firsts].unbind())
+        copy_each(self._values, self._narrowed(values).split(self._sizes))
+        copy_each(self._counts, state[0][self._firsts].long().unbind())
 
     def difference(self, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
         updates = after[0] - before[0]
@@ -51,6 +54,14 @@ class Statistics:
     def compose(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
         """A state or a note, followed by another note."""
         return torch.stack([first[0] + second[0], self._kept(first, second[0]) + second[1]])
+
+    def _joined(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        if any(tensor.device != self._device for tensor in tensors):
+            tensors = [tensor.to(self._device) for tensor in tensors]
+        return torch.cat(tensors).double()
+
+    def _narrowed(self, values: torch.Tensor) -> torch.Tensor:
+        return values.float() if self._values[0].device.type == "mps" else values
 
     def _kept(self, state: torch.Tensor, updates: torch.Tensor) -> torch.Tensor:
         # An average's starting value counts for nothing once there is a first statistic.

@@ -1,189 +1,216 @@
-"""Sums gradients over workers in flat buckets, overlapped with the last backward pass.
+"""One bucket of gradients or weights, and its way between the workers."""
 
-Workers must start the same collectives in the same order before any of them knows which gradients this step has.
-So they start those that the like step needed last time, then tell each other what really happened, and reduce the
-rest: gradients that nobody expected, and those that a further backward pass brought too late.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from samestep.parallel.flat import Flat, fill, in_buckets
-from samestep.parallel.sums import Sums, indices_of, mask_of
-from samestep.scalars import Scalar
+from samestep.parallel.flat import as_bytes
+from samestep.parallel.sharding import Sharding
+from samestep.parallel.tree import joined, subtree_sizes
+from samestep.tensors import dense_strides
+from samestep.torch_private import copy_each
 from samestep.workers import Workers
 from samestep.workers.messages import wait
 
-_MOST_CALLS = 64  # of backward on a last micro-batch that a forecast can count
+_ALIGNMENT = 16  # elements; the GPU kernels are twice as fast on aligned gradients
 
 
-class Forecast(NamedTuple):
-    """What a step is expected to do. All workers hold the same one."""
+class Run(NamedTuple):
+    """Consecutive elements of one parameter, in the order of its memory."""
 
-    parameters: int = 0  # as a mask
-    calls: int = 0  # of backward on a worker's last micro-batch
+    parameter: int
+    start: int
+    stop: int
 
 
-class Bucket(Flat):
-    """The gradients of some parameters, reduced by one collective."""
+class Bucket:
+    """Some parameters as one flat tensor, which holds first all that one owner updates, then all of the next.
 
-    def __init__(self, indices: list[int], likes: Sequence[torch.Tensor], dtype: torch.dtype | None) -> None:
-        super().__init__(likes, None if likes[0].is_complex() else dtype)
+    Where every worker updates everything, it has one such part. Nothing is padded, so no spare byte is sent.
+    """
+
+    def __init__(self, indices: list[int], sharding: Sharding, workers: Workers) -> None:
+        plan, self._workers = sharding.plan, workers
+        self._entries = {index: plan.entries[index] for index in indices}
+        self._strides = {index: dense_strides(sharding.parameters[index]) for index in indices}
+        first = plan.entries[indices[0]]
         self.indices = indices
-        self.missing: set[int] = set()
-        self._work: Any = None
+        self.dtype, self.device = plan.gradient_dtype(indices[0]), first.device
+        self.has_owners = first.owned is not None
+        self._parts: list[list[Run]] = []
+        for rank in range(workers.world_size if self.has_owners else 1):
+            runs = []
+            for index, entry in self._entries.items():
+                if rows := plan.state_rows(index, rank):
+                    runs.append(Run(index, rows.start * entry.row_length, rows.stop * entry.row_length))
+            self._parts.append(sorted(runs, key=lambda run: (run.stop - run.start) % _ALIGNMENT > 0))
+        self.sizes = [sum(run.stop - run.start for run in runs) for runs in self._parts]
+        self.position = workers.rank if self.has_owners else 0
+        # An owner receives its part from every worker at once, which must not take many times the bucket's memory.
+        self.is_balanced = self.has_owners and max(self.sizes) * workers.world_size <= 2 * sum(self.sizes)
 
-    def start(self, gradients: Sequence[torch.Tensor | None], workers: Workers) -> None:
-        for index, view in zip(self.indices, self.views, strict=True):
-            fill(view, gradients[index])
-        # .data, so that this counts as no edit of .grad.
-        self._work = dist.all_reduce(self.buffer.data, group=workers.gradient_group, async_op=True)
+    def pack(self, wholes: dict[int, Tensor | None], length: int) -> Tensor:
+        """Gradients as a flat tensor of this length. What is missing is −0, whose addition changes no bit."""
+        flats = {index: self._flat(index, whole) for index, whole in wholes.items() if whole is not None}
+        packed = torch.empty(length, dtype=self.dtype, device=self.device)
+        if len(flats) < len(self.indices) or length > sum(self.sizes):
+            (torch.view_as_real(packed) if packed.is_complex() else packed).fill_(-0.0)
+        pairs = [(view, _cut(flats[run.parameter], run)) for run, view in self._views(packed) if run.parameter in flats]
+        _copy(pairs)
+        return packed
 
-    def wait(self) -> None:
-        work, self._work = self._work, None
-        if work is not None:
+    def unpack_own(self, own: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """This worker's rows of each parameter, as views of its flat part."""
+        offset = own.storage_offset()
+        for index, start, stop in self._parts[self.position]:
+            entry = self._entries[index]
+            shape = (
+                entry.shape
+                if stop - start == entry.elements
+                else ((stop - start) // entry.row_length, *entry.shape[1:])
+            )
+            view = own.as_strided(shape, self._strides[index], offset)
+            yield index, view if view.is_cpu or offset % _ALIGNMENT == 0 else view.clone()
+            offset += stop - start
+
+    @torch.no_grad()
+    def start_sharing(self, wholes: dict[int, Tensor]) -> "Sharing":
+        """Starts to give every worker each owner's rows of these tensors, which are laid out as the parameters are."""
+        flats = {index: whole.as_strided((whole.numel(),), (1,)) for index, whole in wholes.items()}
+        like = flats[self.indices[0]]
+        own = torch.cat([like[:0], *(_cut(flats[run.parameter], run) for run in self._parts[self.position])])
+        packed, works = _start_gather(own, self.sizes, self.is_balanced, self._workers)
+        skipped = set(self._parts[self.position])
+        pairs = [(_cut(flats[run.parameter], run), view) for run, view in self._views(packed) if run not in skipped]
+        return Sharing(works, pairs)
+
+    def _views(self, packed: Tensor) -> Iterator[tuple[Run, Tensor]]:
+        runs = [run for part in self._parts for run in part]
+        return zip(runs, packed[: sum(self.sizes)].split([run.stop - run.start for run in runs]), strict=True)
+
+    def _flat(self, index: int, gradient: Tensor) -> Tensor:
+        gradient, strides = gradient.to_dense() if gradient.is_sparse else gradient, self._strides[index]
+        if gradient.stride() != strides:
+            gradient = gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
+        return gradient.as_strided((gradient.numel(),), (1,))
+
+
+def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    if pairs:
+        copy_each([target for target, _ in pairs], [source for _, source in pairs])
+
+
+def _cut(flat: Tensor, run: Run) -> Tensor:
+    return flat if run.stop - run.start == len(flat) else flat[run.start : run.stop]
+
+
+class Sharing(NamedTuple):
+    """Owners' rows on their way to the other workers."""
+
+    works: list[Any]
+    pairs: list[tuple[Tensor, Tensor]]
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        for work in self.works:
             wait(work)
+        _copy(self.pairs)
 
 
-class Layout:
-    """Buckets for a set of parameters, in the order in which a backward pass is likely to fill them."""
+class Reduction:
+    """The sum of one bucket over the workers, on its way to the owners. Making one starts it.
 
-    def __init__(self, mask: int, parameters: list[torch.Tensor], dtype: torch.dtype | None, limit: int) -> None:
-        self.mask = mask
-        groups = in_buckets(((index, parameters[index]) for index in reversed(indices_of(mask))), dtype, limit)
-        self.buckets = [Bucket(group, [parameters[index] for index in group], dtype) for group in groups]
-        self.slots = {
-            index: (number, view)
-            for number, bucket in enumerate(self.buckets)
-            for index, view in zip(bucket.indices, bucket.views, strict=True)
-        }
+    `addends` are this worker's gradients. There is one set of them, unless `counts` is given: then they are the
+    subtrees of its `counts[rank]` micro-batches, which are added in a tree that starts at place `start`.
+    """
 
-
-class BucketSums(Sums):
-    def __init__(self, workers: Workers, accum_dtype: torch.dtype | None) -> None:
-        super().__init__(accum_dtype)
-        self._workers = workers
-        # Steps are told apart by the optimizers of the step before, which follows a GAN's two halves.
-        self._previous = ""
-        self._forecasts: dict[str, Forecast] = {}
-        self._layouts: dict[str, Layout] = {}
-        self._current = self._layout()
-        self._begin_step()
-
-    def backward(self, loss: torch.Tensor, factor: Scalar, place: int, is_last: bool) -> None:
-        self._calls += is_last
-        self._overlapping = is_last and self._calls == self._forecast().calls
-        if self._overlapping:
-            for bucket in self._layout().buckets:
-                bucket.missing = {index for index in bucket.indices if self.parameters[index].requires_grad}
-        super().backward(loss, factor, place, is_last)
-
-    def flags(self) -> tuple[int, int]:
-        super().flags()
-        gradients = [parameter.grad for parameter in self.parameters]
-        self._start_ready(gradients, everything=True)
-        present = mask_of(index for index, each in enumerate(gradients) if each is not None) | mask_of(self._late)
-        calls = (1 << min(self._calls, _MOST_CALLS)) - 1  # In unary, so that "or" takes the largest.
-        size = len(self.parameters)
-        flags = present | mask_of(self._late) << size | mask_of(self._sparse) << 2 * size | calls << 3 * size
-        return flags, 3 * size + _MOST_CALLS
-
-    def reduce(self, flags: int, wanted: int) -> None:
-        size, layout = len(self.parameters), self._layout()
-        present, late, sparse = (flags >> part * size & wanted for part in range(3))
-        rest = Layout(present & ~layout.mask | late, self.parameters, self.accum_dtype, self.bucket_bytes)
-        if rest.buckets:
-            own = [self._late.get(i) if i in layout.slots else p.grad for i, p in enumerate(self.parameters)]
-            for bucket in rest.buckets:
-                bucket.start(own, self._workers)
-        for bucket in layout.buckets + rest.buckets:
-            bucket.wait()
-        for index in indices_of(present):
-            total, *more = (each.slots[index][1] for each in (layout, rest) if index in each.slots)
-            if more:
-                total.add_(more[0])
-            self.parameters[index].grad = total.to_sparse(1) if sparse >> index & 1 else total
-
-        # A parameter that only some steps use (an expert) stays expected for as long as it is trained.
-        idle = indices_of(layout.mask & wanted & ~present)
-        expected = present | mask_of(index for index in idle if self.parameters[index].requires_grad)
-        self._forecasts[self._previous] = Forecast(expected, (flags >> 3 * size).bit_length())
-        self._begin_step()
-
-    def clear(self, stepped: str = "") -> None:
-        if self._started:
-            for bucket in self._layout().buckets:
-                bucket.wait()
-        super().clear()
-        if stepped:
-            self._forecasts.setdefault(stepped, self._forecast())
-            self._previous = stepped
-        self._begin_step()
-
-    def state_dict(self) -> dict[str, Any]:
-        """The forecasts decide the order of additions, so an exact resume needs them."""
-        forecasts = {key: [f"{mask:x}", calls] for key, (mask, calls) in self._forecasts.items()}
-        return {"parameters": len(self.parameters), "previous": self._previous, "forecasts": forecasts}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("parameters") == len(self.parameters):
-            self._previous = state["previous"]
-            self._forecasts = {key: Forecast(int(mask, 16), calls) for key, (mask, calls) in state["forecasts"].items()}
-
-    def _begin_step(self) -> None:
-        self._calls = 0
-        self._overlapping = False
-        self._started = 0
-        self._late: dict[int, torch.Tensor] = {}
-        self._sparse: set[int] = set()
-
-    def _forecast(self) -> Forecast:
-        return self._forecasts.get(self._previous, Forecast())
-
-    def _layout(self) -> Layout:
-        mask = self._forecast().parameters
-        layout = self._layouts.get(self._previous)
-        if layout is None or layout.mask != mask:
-            same = [other for other in self._layouts.values() if other.mask == mask]
-            layout = same[0] if same else Layout(mask, self.parameters, self.accum_dtype, self.bucket_bytes)
-            self._layouts[self._previous] = layout
-        return layout
-
-    def _run(self, loss: torch.Tensor) -> None:
-        assert self._sums is not None
-        self._current = self._layout()
-        loss.backward()
-        if self._overlapping:
-            self._start_ready(self._sums, everything=True)
-
-    def _arrive(self, index: int, gradient: torch.Tensor) -> None:
-        assert self._sums is not None
-        if gradient.is_sparse:
-            self._sparse.add(index)
-        if index not in self._current.slots:
-            super()._arrive(index, gradient)
+    def __init__(
+        self,
+        bucket: Bucket,
+        workers: Workers,
+        addends: list[dict[int, Tensor | None]],
+        counts: tuple[int, ...] | None = None,
+        start: int = 0,
+    ) -> None:
+        self.bucket, self._workers, self._start = bucket, workers, start
+        self._counts = counts or (1,) * workers.world_size
+        self._received: Tensor | None = None
+        group, size = workers.group_for(bucket.device), sum(bucket.sizes)
+        if counts is not None or bucket.is_balanced:
+            # Where there are no owners to speak of, each worker adds up an equal slice, and all gather the result.
+            self._slices = bucket.sizes if bucket.is_balanced else [-(-size // workers.world_size)] * workers.world_size
+            self._works = [self._start_swap(addends, group)]
             return
-        number, view = self._current.slots[index]
-        if number < self._started:
-            self._late[index] = self._add(self._late.get(index), gradient)
+        self._sent = bucket.pack(addends.pop(), size)
+        if not bucket.has_owners:
+            self._works = [dist.all_reduce(self._sent, group=group, async_op=True)]
             return
-        if self._sums[index] is None:
-            fill(view, gradient)
-            self._sums[index] = view
+        parts = [(owner, part) for owner, part in enumerate(self._sent.split(bucket.sizes)) if len(part)]
+        self._works = [dist.reduce(part, dst=owner, group=group, async_op=True) for owner, part in parts]
+
+    @property
+    def holds_copies(self) -> bool:
+        """Whether it takes more memory in flight than its result will."""
+        return self._received is not None or self.bucket.has_owners
+
+    def finish(self, *, whole_tree: bool) -> list[tuple[Tensor, int]]:
+        """This worker's flat part of the sum: as one tensor, or as subtrees with their sizes if more are to come."""
+        for work in self._works:
+            wait(work)
+        if self._received is None:
+            return [(self._own(self._sent), 1)]
+        tree = joined(Tensor.add_, self._counts, self._received.unbind(), self._start)
+        sums = [(tree.root(), 1)] if whole_tree else list(zip(tree.values, tree.sizes, strict=True))
+        if self.bucket.is_balanced:
+            return [(total.clone(), size) for total, size in sums]
+        gathered = []
+        for total, size in sums:
+            packed, (work,) = _start_gather(total, self._slices, True, self._workers)
+            wait(work)
+            gathered.append((self._own(packed), size))
+        return gathered
+
+    def _start_swap(self, addends: list[dict[int, Tensor | None]], group: "dist.ProcessGroup") -> Any:
+        bucket, slices, sending = self.bucket, self._slices, len(addends)
+        packed = []
+        while addends:  # Each is freed as soon as it is packed.
+            packed.append(bucket.pack(addends.pop(0), sum(slices)))
+        if len(packed) == 1:
+            self._sent = packed[0]
         else:
-            super()._arrive(index, gradient)
-        if self._overlapping:
-            missing = self._current.buckets[number].missing
-            missing.discard(index)
-            if not missing:
-                self._start_ready(self._sums)
+            by_receiver = zip(*(each.split(slices) for each in packed), strict=True)
+            nothing = torch.empty(0, dtype=bucket.dtype, device=bucket.device)
+            self._sent = torch.cat([nothing, *(part for parts in by_receiver for part in parts)])
+        held = [len(sizes) for sizes in subtree_sizes(self._counts, self._start)]
+        own, width = slices[self._workers.rank], bucket.dtype.itemsize
+        self._received = self._sent.new_empty(sum(held), own)
+        return dist.all_to_all_single(
+            as_bytes(self._received.view(-1)),
+            as_bytes(self._sent),
+            [count * own * width for count in held],
+            [sending * length * width for length in slices],
+            group=group,
+            async_op=True,
+        )
 
-    def _start_ready(self, gradients: Sequence[torch.Tensor | None], everything: bool = False) -> None:
-        for bucket in self._layout().buckets[self._started :]:
-            if bucket.missing and not everything:
-                return
-            bucket.start(gradients, self._workers)
-            self._started += 1
+    def _own(self, packed: Tensor) -> Tensor:
+        sizes, position = self.bucket.sizes, self.bucket.position
+        own = packed.narrow(0, sum(sizes[:position]), sizes[position])
+        return own.clone() if self.bucket.has_owners else own
+
+
+def _start_gather(own: Tensor, sizes: Sequence[int], is_balanced: bool, workers: Workers) -> tuple[Tensor, list[Any]]:
+    """Starts to put all workers' flat tensors, which have these sizes, end to end."""
+    packed, group = own.new_empty(sum(sizes)), workers.group_for(own.device)
+    lengths = [size * own.itemsize for size in sizes]
+    parts, sent = list(as_bytes(packed).split(lengths)), as_bytes(own)
+    if len(set(sizes)) == 1:
+        return packed, [dist.all_gather(parts, sent, group=group, async_op=True)]
+    if is_balanced:
+        copies, each = sent.repeat(len(sizes)), [len(sent)] * len(sizes)
+        return packed, [dist.all_to_all_single(as_bytes(packed), copies, lengths, each, group=group, async_op=True)]
+    parts[workers.rank].copy_(sent)
+    return packed, [dist.broadcast(p, src=rank, group=group, async_op=True) for rank, p in enumerate(parts) if len(p)]

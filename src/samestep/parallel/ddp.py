@@ -1,71 +1,75 @@
 """`strategy="ddp"`: a copy of the model on each worker, and gradients summed over all."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
-from samestep.parallel.bitwise import TreeSums
-from samestep.parallel.buckets import BucketSums
-from samestep.parallel.ownership import Ownership
-from samestep.parallel.strategy import Strategy
-from samestep.parallel.sums import Sums
-from samestep.precision import Precision
+from samestep.nested import map_leaves
+from samestep.optim.core.driven import Driven, saved_parameters
+from samestep.parallel.strategy import Settings, Strategy
 from samestep.workers import Workers
-
-_OPTIONS = ("bucket_cap_mb", "broadcast_buffers")
 
 
 class Replicated(Strategy):
     name: ClassVar[str] = "ddp"
     holds_bitwise = True
+    options: ClassVar[tuple[str, ...]] = ("bucket_cap_mb", "broadcast_buffers")
 
-    def __init__(self, workers: Workers, accum_dtype: torch.dtype | None, bitwise: bool) -> None:
-        super().__init__(workers, accum_dtype, bitwise)
-        self._ownership = Ownership(workers, self.rows)
+    def __init__(self, workers: Workers, settings: Settings) -> None:
+        super().__init__(workers, settings)
+        self._holders: dict[torch.Tensor, Driven] = {}  # each parameter's first optimizer
 
     def check(self, model: nn.Module, options: Mapping[str, Any]) -> None:
-        if unknown := [name for name in options if name not in _OPTIONS]:
+        if "shard_gradients" in options and "shard_gradients" not in self.options:
+            raise ValueError("shard_gradients needs an owner for each gradient: use strategy='zero', or leave it out")
+        if unknown := [name for name in options if name not in self.options]:
             raise ValueError(
-                f"strategy={self.name!r} takes only {' and '.join(_OPTIONS)} in strategy_kwargs: leave out "
+                f"strategy={self.name!r} takes only {', '.join(self.options)} in strategy_kwargs: leave out "
                 f"{', '.join(unknown)}. It does not use torch's DDP wrapper, and finds unused parameters by itself"
             )
         if not options.get("bucket_cap_mb", 1) > 0:
             raise ValueError(f"bucket_cap_mb={options['bucket_cap_mb']!r} must be a positive number of megabytes")
 
-    def prepare_model(self, model: nn.Module, precision: Precision, options: Mapping[str, Any]) -> nn.Module:
+    def prepare_model(self, model: nn.Module, name: str, options: Mapping[str, Any]) -> nn.Module:
         if "bucket_cap_mb" in options:
-            self.sums.bucket_bytes = int(options["bucket_cap_mb"] * 2**20)
-        return super().prepare_model(model, precision, options)
+            self.sharding.limit_buckets(max(int(options["bucket_cap_mb"] * 2**20), 1))
+        return super().prepare_model(model, name, options)
 
-    def prepare_optimizer(self, optimizer: Optimizer) -> None:
+    def prepare_optimizer(self, optimizer: Driven, new: Sequence[torch.Tensor], shard_state: bool | None) -> None:
         if self.workers.world_size == 1:
             return
-        if self._divides(optimizer):
-            self._ownership.divide(optimizer)
-        elif hasattr(optimizer, "group"):
-            optimizer.group = self.workers.world
+        shared = [parameter for parameter in new if self._holders.get(parameter, optimizer) is not optimizer]
+        if any(parameter in self.sharding.rows for parameter in shared):
+            raise ValueError(
+                "this optimizer holds a parameter whose state another has sharded: give each parameter to one, or "
+                "prepare both with shard_state=False"
+            )
+        own = [parameter for parameter in new if parameter not in self._holders]
+        self._holders |= dict.fromkeys(own, optimizer)
+        if shard_state is not False and self._divides(optimizer):
+            divisions = optimizer.divisions()
+            optimizer.hold(self.sharding.share_out({parameter: divisions[parameter] for parameter in own}))
 
-    def before_update(self, optimizer: Optimizer) -> None:
-        if optimizer in self._ownership:
-            self._ownership.before_update(optimizer)
+    def full_optimizer_state(self, optimizer: Driven) -> dict[str, Any]:
+        """With its state on the CPU, if that had to be gathered."""
+        own, plan = optimizer.optimizer.state_dict(), self.sharding.plan
+        parameters = saved_parameters(optimizer.optimizer, own)
+        if not any(parameter in self.sharding.rows for parameter in parameters.values()):
+            return own
+        on_host = map_leaves(torch.Tensor.cpu, own["state"], torch.is_tensor)
+        everyone = self.workers.exchange("engine.full_state_dict", on_host)
+        state = {}
+        for key, parameter in parameters.items():
+            owned = plan.entries[self.sharding.index[parameter]].owned or (range(1),)
+            ranks = sorted((rank for rank, rows in enumerate(owned) if rows), key=lambda rank: owned[rank].start)
+            if parts := [everyone[rank][key] for rank in ranks if everyone[rank].get(key)]:
+                state[key] = optimizer.join(parts)
+        return own | {"state": state}
 
-    def after_update(self, optimizer: Optimizer) -> None:
-        if optimizer in self._ownership:
-            self._ownership.after_update()
-
-    def full_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return self._ownership.gather(optimizer) if optimizer in self._ownership else optimizer.state_dict()
-
-    def _divides(self, optimizer: Optimizer) -> bool:
-        return getattr(optimizer, "divides_work", False)
+    def _divides(self, optimizer: Driven) -> bool:
+        return optimizer.divides_work
 
     def _peers(self) -> Workers:
         return self.workers
-
-    def _sums(self, accum_dtype: torch.dtype | None, bitwise: bool) -> Sums:
-        if bitwise:
-            return TreeSums(self.workers, accum_dtype)
-        return BucketSums(self.workers, accum_dtype) if self.workers.world_size > 1 else Sums(accum_dtype)

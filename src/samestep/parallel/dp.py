@@ -4,27 +4,26 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
-from samestep.parallel.strategy import Strategy, check_keywords
-from samestep.precision import AutocastForward, Precision
+from samestep.parallel.strategy import Settings, Strategy, check_keywords
+from samestep.precision import AutocastForward
 from samestep.workers import Workers
 
 
 class OneProcess(Strategy):
     name = "dp"
 
-    def __init__(self, workers: Workers, accum_dtype: torch.dtype | None, bitwise: bool) -> None:
+    def __init__(self, workers: Workers, settings: Settings) -> None:
         if workers.world_size > 1:
             raise ValueError(f"strategy='dp' is for one process, and this run has {workers.world_size}: use 'ddp'")
-        super().__init__(workers, accum_dtype, bitwise)
+        super().__init__(workers, settings)
 
     def check(self, model: nn.Module, options: Mapping[str, Any]) -> None:
         check_keywords(nn.DataParallel, options)
 
-    def prepare_model(self, model: nn.Module, precision: Precision, options: Mapping[str, Any]) -> nn.Module:
-        super().prepare_model(model, precision, {})
+    def prepare_model(self, model: nn.Module, name: str, options: Mapping[str, Any]) -> nn.Module:
+        super().prepare_model(model, name, {})
         if len(self.workers.devices) < 2:
             warnings.warn(f"strategy='dp' needs two GPUs: running plainly on {self.workers.device}", stacklevel=3)
             return model

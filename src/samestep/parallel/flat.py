@@ -1,85 +1,62 @@
 """Packs many tensors into few buffers, because a collective costs much the same for one element as for thousands."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from samestep.nested import dense_parts
+from samestep.torch_private import copy_each
+from samestep.workers import Workers
 from samestep.workers.messages import wait
 
 T = TypeVar("T")
 
 BUCKET_BYTES = 25 * 2**20
-_ALIGNMENT = 16  # elements; the GPU kernels are twice as fast on aligned gradients
 
 
-def in_buckets(
-    items: Iterable[tuple[T, torch.Tensor]], dtype: torch.dtype | None = None, limit: int = BUCKET_BYTES
-) -> Iterator[list[T]]:
-    """Groups items whose tensors share a device and a type, up to `limit` bytes. A larger tensor goes alone."""
-    filling: dict[tuple[torch.device, torch.dtype], tuple[list[T], int]] = {}
-    for item, tensor in items:
-        kind = tensor.device, tensor.dtype
-        size = tensor.numel() * (dtype or tensor.dtype).itemsize
-        bucket, used = filling.get(kind, ([], 0))
+def in_buckets(items: Iterable[tuple[T, Hashable, int]], limit: int) -> list[list[T]]:
+    """Groups (item, kind, size) by kind, up to a size of `limit`. A larger item goes alone.
+
+    The groups are in the order of their last items.
+    """
+    buckets: list[tuple[int, list[T]]] = []
+    filling: dict[Hashable, tuple[int, list[T], int]] = {}
+    for position, (item, kind, size) in enumerate(items):
+        last, bucket, used = filling.get(kind, (0, [], 0))
         if bucket and used + size > limit:
-            yield bucket
+            buckets.append((last, bucket))
             bucket, used = [], 0
         bucket.append(item)
-        filling[kind] = bucket, used + size
-    yield from (bucket for bucket, _ in filling.values())
+        filling[kind] = position, bucket, used + size
+    buckets += [(last, bucket) for last, bucket, _ in filling.values()]
+    return [bucket for _, bucket in sorted(buckets, key=lambda pair: pair[0])]
 
 
-class Flat:
-    """One buffer, with a view for each of `likes` in that tensor's shape and memory order."""
-
-    def __init__(self, likes: Sequence[torch.Tensor], dtype: torch.dtype | None = None, slices: int = 1) -> None:
-        offsets = [0]
-        for like in likes:
-            offsets.append(offsets[-1] + _round_up(like.numel(), _ALIGNMENT))
-        length = _round_up(max(offsets[-1], 1), slices)
-        self.buffer = torch.zeros(length, dtype=dtype or likes[0].dtype, device=likes[0].device)
-        self.views = [
-            self.buffer.as_strided(like.shape, _dense_strides(like), offset)
-            for like, offset in zip(likes, offsets, strict=False)
-        ]
-
-
-def fill(view: torch.Tensor, gradient: torch.Tensor | None) -> None:
-    """Writes a gradient to its view. A missing one is −0, the only number whose addition changes no bit."""
-    if gradient is None:
-        (torch.view_as_real(view) if view.is_complex() else view).fill_(-0.0)
-    elif gradient is not view:
-        view.copy_(gradient.to_dense() if gradient.is_sparse else gradient)
+def as_bytes(flat: Tensor) -> Tensor:
+    """For collectives that only move data, since back ends lack some types."""
+    return flat.view(torch.uint8)
 
 
 @torch.no_grad()
-def broadcast(tensors: Sequence[torch.Tensor], source: int) -> None:
+def broadcast(workers: Workers, tensors: Sequence[Tensor], source: int = 0) -> None:
     """Gives every worker the values that `source` has in these tensors."""
-    sending = dist.get_rank() == source
     memory = [_unexpanded(part) for tensor in tensors for part in dense_parts(tensor) if part.numel()]
-    for bucket in in_buckets(zip(memory, memory, strict=True)):
-        flat = Flat(bucket)
-        if sending:
-            torch._foreach_copy_(flat.views, bucket)
-        # As bytes, since back ends lack some types.
-        wait(dist.broadcast(flat.buffer.view(torch.uint8), src=source, async_op=True))
-        if not sending:
-            torch._foreach_copy_(bucket, flat.views)
+    for bucket in in_buckets(((part, (part.device, part.dtype), part.nbytes) for part in memory), BUCKET_BYTES):
+        sizes = [part.numel() for part in bucket]
+        flat = torch.empty(sum(sizes), dtype=bucket[0].dtype, device=bucket[0].device)
+        views = [run.view(part.shape) for run, part in zip(flat.split(sizes), bucket, strict=True)]
+        if workers.rank == source:
+            copy_each(views, bucket)
+        wait(dist.broadcast(as_bytes(flat), src=source, group=workers.group_for(flat.device), async_op=True))
+        if workers.rank != source:
+            copy_each(bucket, views)
 
 
-def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+def _unexpanded(tensor: Tensor) -> Tensor:
     """Each element once: torch refuses to write to a tensor that repeats them."""
     if tensor.is_contiguous():
         return tensor
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
-
-
-def _dense_strides(like: torch.Tensor) -> tuple[int, ...]:
-    return like.stride() if like.is_contiguous() else torch.empty_like(like, device="meta").stride()

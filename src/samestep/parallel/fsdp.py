@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -14,22 +13,30 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
 from samestep.nested import map_leaves
-from samestep.parallel.fsdp_sums import ShardedSums
-from samestep.parallel.strategy import Strategy, check_keywords, saved_parameters
-from samestep.parallel.sums import Sums
-from samestep.precision import Precision
+from samestep.optim.core.driven import Driven, saved_parameters
+from samestep.parallel.fsdp_gradients import ShardedGradients
+from samestep.parallel.gradients import Gradients
+from samestep.parallel.strategy import Strategy, check_keywords
+from samestep.reporting import listing
+from samestep.tensors import overlapping
+from samestep.torch_private import uncompiled
 from samestep.workers import Workers
 
 
 def blocks_of(model: nn.Module, classes: tuple[type, ...] | None) -> list[nn.Module]:
     """The modules to shard on their own, inner ones first. One that shares a parameter stays with the whole."""
 
+    def is_block(parent: nn.Module, child: nn.Module) -> bool:
+        if classes is not None:
+            return isinstance(child, classes)
+        return isinstance(parent, nn.ModuleList | nn.Sequential) and type(child).forward is not nn.Module.forward
+
     def search(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
-            listed = isinstance(module, nn.ModuleList | nn.Sequential) and type(child).forward is not nn.Module.forward
-            if classes is not None or not listed:
+            # Named classes may be nested in each other. A block that was found in a list is taken whole.
+            if classes is not None or not is_block(module, child):
                 yield from search(child)
-            if listed if classes is None else isinstance(child, classes):
+            if is_block(module, child):
                 yield child
 
     def uses(module: nn.Module) -> Counter[int]:
@@ -42,12 +49,9 @@ def blocks_of(model: nn.Module, classes: tuple[type, ...] | None) -> list[nn.Mod
 
 class Sharded(Strategy):
     name = "fsdp"
+    holds_bitwise = True
     takes_combined_accum = False
-
-    def __init__(self, workers: Workers, accum_dtype: torch.dtype | None, bitwise: bool) -> None:
-        super().__init__(workers, accum_dtype, bitwise)
-        self._units: list[Any] = []
-        self._optimizers: set[Optimizer] = set()
+    takes_in_backward = False
 
     def check(self, model: nn.Module, options: Mapping[str, Any]) -> None:
         check_keywords(fully_shard, options, own=["shard"])
@@ -60,65 +64,64 @@ class Sharded(Strategy):
                 raise ValueError(
                     f"FSDP cannot shard {name}, which is not contiguous: drop channels_last, or use 'zero'"
                 )
+        if shared := overlapping(model.parameters()):
+            names = (name for name, parameter in model.named_parameters() if parameter in shared)
+            raise ValueError(
+                f"FSDP would untie {listing(names)}, which are separate parameters in the same memory: let the modules "
+                "share one nn.Parameter, or use 'zero'"
+            )
 
-    def prepare_model(self, model: nn.Module, precision: Precision, options: Mapping[str, Any]) -> nn.Module:
-        precision.apply(model)
-        if isinstance(self.sums, ShardedSums):
-            self._shard(getattr(model, "_orig_mod", model), self.sums, dict(options))
-        self.sums.watch(model.parameters())
+    def prepare_model(self, model: nn.Module, name: str, options: Mapping[str, Any]) -> nn.Module:
+        self.settings.precision.apply(model)
+        if isinstance(self.gradients, ShardedGradients):
+            self._shard(uncompiled(model), name, self.gradients, dict(options))
+        self._take_in(model, name, cut_weights=self.workers.world_size > 1)
         self.buffers.watch(model, broadcast_others=True)
         return model
 
-    def prepare_optimizer(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._optimizers:
-            self._optimizers.add(optimizer)
-            optimizer.register_load_state_dict_pre_hook(_shard_state)
+    def check_optimizer(self, optimizer: Driven, shard_state: bool | None) -> None:
+        if shard_state is False:
+            raise ValueError("strategy='fsdp' always shards the optimizer's state: use 'zero' with shard_state=False")
+        self._warn_unless_by_tensor(optimizer, shard_state, "use strategy='zero' with shard_state=False")
+        optimizer.optimizer.register_load_state_dict_pre_hook(_shard_state)
 
-    def settle(self) -> None:
-        for unit in self._units:
-            unit.reshard()
-
-    def before_update(self, optimizer: Optimizer) -> None:
-        self.settle()  # A whole copy that a forward pass left behind would miss the update.
-
-    def local(self, gradient: torch.Tensor) -> torch.Tensor:
-        return gradient.to_local() if isinstance(gradient, DTensor) else gradient
-
-    def total(self, squares: torch.Tensor) -> torch.Tensor:
-        if self.workers.world_size > 1:
-            squares = squares.to(self.workers.device)
-            dist.all_reduce(squares)
-        return squares
+    def reshard(self) -> None:
+        if isinstance(self.gradients, ShardedGradients):
+            self.gradients.reshard()
 
     def full_model_state(self, model: nn.Module) -> dict[str, Any]:
+        self.workers.barrier("engine.full_state_dict")
         return _whole(model.state_dict(keep_vars=True))
 
-    def full_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return _whole(optimizer.state_dict())
+    def full_optimizer_state(self, optimizer: Driven) -> dict[str, Any]:
+        self.workers.barrier("engine.full_state_dict")
+        return _whole(optimizer.optimizer.state_dict())
 
-    def _shard(self, model: nn.Module, sums: ShardedSums, options: dict[str, Any]) -> None:
+    def _shard(self, model: nn.Module, name: str, gradients: ShardedGradients, options: dict[str, Any]) -> None:
         classes = options.pop("shard", None)
         if classes is not None:
             classes = (classes,) if isinstance(classes, type) else tuple(classes)
         assert self.workers.world is not None
         options.setdefault("mesh", DeviceMesh.from_group(self.workers.world, self.workers.device.type))
         options.setdefault("reshard_after_forward", True)
+        paths = {module: path for path, module in model.named_modules(prefix=name)}
         taken: set[tuple[nn.Module, str]] = set()
         for unit in [*blocks_of(model, classes), model]:
-            places = [(module, name) for module in unit.modules() for name, _ in module.named_parameters(recurse=False)]
+            places = [(module, key) for module in unit.modules() for key, _ in module.named_parameters(recurse=False)]
             places = [place for place in places if place not in taken]
             taken.update(places)
             sharded: Any = fully_shard(unit, **options)
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
-            sums.guard(unit, places, is_root=unit is model)
-            self._units.append(sharded)
+            gradients.guard(sharded, paths[unit], places)
 
     def _peers(self) -> Workers:
         return self.workers
 
-    def _sums(self, accum_dtype: torch.dtype | None, bitwise: bool) -> Sums:
-        return ShardedSums(self.workers, accum_dtype) if self.workers.world_size > 1 else Sums(accum_dtype)
+    def _gradients(self) -> Gradients:
+        if self.workers.world_size == 1:
+            return super()._gradients()
+        return ShardedGradients(self.workers, self.sharding, self.settings.bitwise)
 
 
 def _whole(state: dict[str, Any]) -> dict[str, Any]:

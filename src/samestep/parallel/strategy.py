@@ -2,77 +2,94 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
+from samestep.optim.core.driven import Driven
 from samestep.parallel.buffers import Buffers
-from samestep.parallel.sums import Sums
+from samestep.parallel.gradients import Gradients
+from samestep.parallel.pipeline import Pipeline
+from samestep.parallel.plan import Axes
+from samestep.parallel.sharding import Sharding
 from samestep.precision import Precision
+from samestep.reporting import warn
+from samestep.torch_private import uncompiled
 from samestep.workers import Workers
 
 
+class Settings(NamedTuple):
+    """The engine's arguments that a strategy goes by."""
+
+    precision: Precision
+    accum_dtype: torch.dtype | None
+    bitwise: bool
+
+
 class Strategy:
-    """How workers share a model, its gradients and its optimizers."""
+    """How workers share a model, its gradients and its optimizers. It writes the shard plan, and picks the pipeline."""
 
     name: ClassVar[str | None] = None
     holds_bitwise: ClassVar[bool] = False
     takes_combined_accum: ClassVar[bool] = True
+    takes_in_backward: ClassVar[bool] = True
 
-    def __init__(self, workers: Workers, accum_dtype: torch.dtype | None, bitwise: bool) -> None:
-        self.workers = workers
+    def __init__(self, workers: Workers, settings: Settings) -> None:
+        self.workers, self.settings = workers, settings
         self.peers = self._peers()
         """The workers that make one update together."""
-        self.sums = self._sums(accum_dtype, bitwise)
-        self.buffers = Buffers(self.peers, bitwise)
-        self.rows: dict[torch.Tensor, range] = {}
-        """For parameters whose optimizer state is sharded: the rows for which this worker holds it."""
+        self.sharding = Sharding(self._axes(), self.peers.rank, settings.accum_dtype)
+        self.gradients = self._gradients()
+        self.buffers = Buffers(self.peers, settings.bitwise)
 
     def check(self, model: nn.Module, options: Mapping[str, Any]) -> None:
         """Refuses a model or `strategy_kwargs` that cannot work here, before the model is touched."""
         if options:
             raise ValueError(f"strategy=None takes no strategy_kwargs, and got {', '.join(options)}: leave them out")
 
-    def prepare_model(self, model: nn.Module, precision: Precision, options: Mapping[str, Any]) -> nn.Module:
+    def prepare_model(self, model: nn.Module, name: str, options: Mapping[str, Any]) -> nn.Module:
         """Takes a model that is on its device and alike on all workers. Returns what the user is to call."""
-        precision.apply(model)
-        self.sums.watch(model.parameters())
+        self.settings.precision.apply(model)
+        self._take_in(model, name)
         self.buffers.watch(model, options.get("broadcast_buffers", True))
         return model
 
-    def prepare_optimizer(self, optimizer: Optimizer) -> None:
-        """Called again whenever the optimizer has gained parameters."""
+    def check_optimizer(self, optimizer: Driven, shard_state: bool | None) -> None:
+        """Refuses an optimizer that cannot work here, or warns of one that may not."""
 
-    def settle(self) -> None:
+    def prepare_optimizer(self, optimizer: Driven, new: Sequence[torch.Tensor], shard_state: bool | None) -> None:
+        """Takes note of the optimizer's `new` parameters: at first all, later those of the groups that it gains."""
+
+    def reshard(self) -> None:
         """Makes the models' parameters those that the optimizers hold, whatever a forward pass has left there."""
-
-    def before_update(self, optimizer: Optimizer) -> None:
-        pass
-
-    def after_update(self, optimizer: Optimizer) -> None:
-        pass
-
-    def local(self, gradient: torch.Tensor) -> torch.Tensor:
-        """The part of a reduced gradient that this worker holds."""
-        return gradient
-
-    def total(self, squares: torch.Tensor) -> torch.Tensor:
-        """A sum over whole gradients, from the sum over their `local` parts."""
-        return squares
 
     def full_model_state(self, model: nn.Module) -> dict[str, Any]:
         return model.state_dict()
 
-    def full_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return optimizer.state_dict()
+    def full_optimizer_state(self, optimizer: Driven) -> dict[str, Any]:
+        return optimizer.optimizer.state_dict()
+
+    def _take_in(self, model: nn.Module, name: str, *, cut_weights: bool = False) -> None:
+        named = ((f"{name}.{key}", parameter) for key, parameter in uncompiled(model).named_parameters())
+        self.gradients.watch(self.sharding.add(named, cut_weights=cut_weights))
+
+    def _warn_unless_by_tensor(self, optimizer: Driven, shard_state: bool | None, advice: str) -> None:
+        if shard_state is None and not optimizer.works_by_tensor and self.peers.world_size > 1:
+            warn(
+                f"under strategy={self.name!r} each worker's {type(optimizer.optimizer).__name__} sees only a part of "
+                "the parameters. If it uses a statistic of them all, as Prodigy does, the result is wrong: "
+                f"{advice}. If it does not, pass shard_state=True to prepare_optimizer"
+            )
 
     def _peers(self) -> Workers:
         return self.workers.alone()
 
-    def _sums(self, accum_dtype: torch.dtype | None, bitwise: bool) -> Sums:
-        return Sums(accum_dtype)
+    def _axes(self) -> Axes:
+        return Axes(replicate=1, shard=self.peers.world_size)
+
+    def _gradients(self) -> Gradients:
+        return Pipeline(self.peers, self.sharding, self.settings.bitwise)
 
 
 def check_keywords(target: Callable[..., Any], options: Mapping[str, Any], own: Sequence[str] = ()) -> None:
@@ -82,18 +99,3 @@ def check_keywords(target: Callable[..., Any], options: Mapping[str, Any], own: 
         raise ValueError(
             f"{target.__name__} does not take {', '.join(unknown)}: strategy_kwargs can hold {', '.join(known)}"
         )
-
-
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def saved_parameters(optimizer: Optimizer, state: Mapping[str, Any]) -> dict[Any, torch.Tensor]:
-    """The parameter that each key of a `state_dict` stands for."""
-    keys: Sequence[Any] = [key for group in state.get("param_groups", ()) for key in group["params"]]
-    return dict(zip(keys, parameters_of(optimizer), strict=False))
-
-
-def follows_rows(value: Any, rows: int) -> bool:
-    """Whether a piece of optimizer state has an entry for each of this many rows of its parameter."""
-    return isinstance(value, torch.Tensor) and value.ndim > 0 and len(value) == rows

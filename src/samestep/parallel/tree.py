@@ -30,11 +30,15 @@ class Tree(Generic[T]):
         while self.stop < stop:
             self.push(nothing())
 
+    def root(self) -> T:
+        """All values combined, for a tree that starts at 0."""
+        return functools.reduce(lambda right, left: self._combine(left, right), reversed(self.values))
+
 
 @functools.lru_cache(maxsize=64)
-def subtree_sizes(counts: tuple[int, ...]) -> list[list[int]]:
-    """The subtrees that each worker ends with, when it combines its `counts[rank]` places."""
-    sizes, start = [], 0
+def subtree_sizes(counts: tuple[int, ...], start: int = 0) -> list[list[int]]:
+    """The subtrees that each worker ends with, when the workers in turn take `counts[rank]` places from `start` on."""
+    sizes = []
     for count in counts:
         tree = Tree[None](lambda left, right: None, start)
         tree.pad(start := start + count, lambda: None)
@@ -42,9 +46,10 @@ def subtree_sizes(counts: tuple[int, ...]) -> list[list[int]]:
     return sizes
 
 
-def finish(combine: Callable[[T, T], T], counts: Sequence[int], subtrees: Iterable[T]) -> T:
-    """The root, from all workers' subtrees in order."""
-    tree = Tree(combine)
-    for value, size in zip(subtrees, (size for own in subtree_sizes(tuple(counts)) for size in own), strict=True):
+def joined(combine: Callable[[T, T], T], counts: Sequence[int], subtrees: Iterable[T], start: int = 0) -> Tree[T]:
+    """One tree from all workers' subtrees, in order."""
+    tree = Tree(combine, start)
+    sizes = (size for own in subtree_sizes(tuple(counts), start) for size in own)
+    for value, size in zip(subtrees, sizes, strict=True):
         tree.push(value, size)
-    return functools.reduce(lambda right, left: combine(left, right), reversed(tree.values))
+    return tree

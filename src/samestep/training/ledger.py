@@ -1,7 +1,7 @@
 """Keeps each micro-batch's weight and loss until the update, and totals them over workers."""
 
 import math
-import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,10 +9,12 @@ import torch
 import torch.distributed as dist
 
 from samestep.scalars import Scalar, on_device, where
+from samestep.torch_private import assert_on_device
 from samestep.workers import Workers
-from samestep.workers.metrics import check_same_data
+from samestep.workers.messages import wait
 
-_HEAD = struct.Struct("?I")  # whether backward was called, and the data's fingerprint
+Terms = list[tuple[float | None, ...]]
+"""One worker's addends of `Totals`. `None` stands for a number that is on the device."""
 
 
 class Totals(NamedTuple):
@@ -22,20 +24,18 @@ class Totals(NamedTuple):
 
 
 @dataclass(slots=True)
-class Entry:
+class _Line:
     weight: Scalar
     unit: float
     loss: Scalar
-    slot: int
 
 
 class Ledger:
-    """`device` is where the totals are kept so that nothing waits for it, or `None` for the host."""
+    """`device` is where numbers are kept so that nothing waits for it, or `None` for the host."""
 
-    def __init__(self, workers: Workers, device: torch.device | None) -> None:
-        self._workers = workers
-        self._device = device
-        self.entries: dict[object, Entry] = {}
+    def __init__(self, workers: Workers, device: torch.device | None, bitwise: bool) -> None:
+        self._workers, self._device, self._bitwise = workers, device, bitwise
+        self._lines: dict[object, _Line] = {}
 
     def number(self, value: Scalar) -> Scalar:
         """A weight or a loss as it is kept here."""
@@ -50,55 +50,52 @@ class Ledger:
             number = math.nan
         if isinstance(number, float) and not 0 <= number < math.inf:
             raise ValueError(f"weight={weight!r} must be one number, 0 or more: the count of items that loss averages")
-        if key in self.entries:
-            same = self.entries[key].weight == number
+        if key in self._lines:
+            same = self._lines[key].weight == number
             problem = "backward calls on one micro-batch must give the same weight: rescale one loss to the other's"
             if isinstance(same, torch.Tensor):
-                torch._assert_async(same, problem)
+                assert_on_device(same, problem)
             elif not same:
-                raise ValueError(f"{problem} (this gave {number:g}, the first {self.entries[key].weight:g})")
+                raise ValueError(f"{problem} (this gave {number:g}, the first {self._lines[key].weight:g})")
         return number
 
-    def add(self, key: object, weight: Scalar, unit: float, loss: torch.Tensor, slot: int) -> None:
+    def add(self, key: object, weight: Scalar, unit: float, loss: torch.Tensor) -> None:
         """Notes a backward call. Those with the same key add up, and their weight counts once."""
-        entry = self.entries.setdefault(key, Entry(weight, unit, 0.0, slot))
-        entry.loss = entry.loss + self.number(loss)
+        line = self._lines.setdefault(key, _Line(weight, unit, 0.0))
+        line.loss = line.loss + self.number(loss)
 
-    def settle(self, slots: list[int], fingerprint: int, flags: int, bits: int) -> tuple[Totals | None, int]:
-        """One message between the workers: the totals (`None` without any backward call), and the union of `flags`.
+    def clear(self) -> None:
+        self._lines = {}
 
-        The worker of rank r has `slots[r]` slots, and they are added in order.
-        """
-        width = max(slots)
-        rows: list[list[Scalar]] = [[0.0, 0.0, 0.0] for _ in range(width)]
-        for entry in self.entries.values():
-            terms = where(entry.weight > 0, entry.weight * entry.loss, 0.0), entry.weight, entry.weight / entry.unit
-            rows[entry.slot] = [total + term for total, term in zip(rows[entry.slot], terms, strict=True)]
-        called = bool(self.entries)
-        known = [number if isinstance(number, float) else math.nan for row in rows for number in row]
-        if self._workers.world_size > 1:
-            numbers = struct.Struct(f"{len(known)}d")
-            own = _HEAD.pack(called, fingerprint) + numbers.pack(*known) + flags.to_bytes(-(-bits // 8))
-            messages = self._workers.exchange("engine.step", own)
-            heads = [_HEAD.unpack_from(message) for message in messages]
-            check_same_data([each for _, each in heads])
-            called = any(each for each, _ in heads)
-            for message in messages:
-                flags |= int.from_bytes(message[_HEAD.size + numbers.size :])
-            known = [number for message in messages for number in numbers.unpack_from(message, _HEAD.size)]
-        if not called:
-            return None, flags
-        totals = Totals(sum(known[0::3]), sum(known[1::3]), sum(known[2::3]))
-        if self._device is None:
-            return totals, flags
+    def terms(self) -> Terms:
+        """What the other workers need for `totals`. Empty if there was no backward call."""
+        return [tuple(each if isinstance(each, float) else None for each in row) for row in self._rows()]
+
+    def totals(self, everyone: Sequence[Terms]) -> Totals:
+        """From all workers' `terms`. They are added in the order of their size, which no cut of the batch changes."""
+        columns = [[row[column] for terms in everyone for row in terms] for column in range(len(Totals._fields))]
+        known = [None if None in column else float(sum(sorted(column))) for column in columns]  # type: ignore[type-var, arg-type]
+        if None not in known:
+            return Totals(*known)  # type: ignore[arg-type]
         # Weights that every worker gave as plain numbers stay so, and then only a norm can make a skip uncertain.
-        from_device = self._total_on_device(rows, slots, self._device)
-        return (from_device if math.isnan(totals.weight) else totals._replace(loss=from_device.loss)), flags
+        from_device = self._totals_on_device([len(terms) for terms in everyone])
+        return Totals(*(other if number is None else number for number, other in zip(known, from_device, strict=True)))
 
-    def _total_on_device(self, rows: list[list[Scalar]], slots: list[int], device: torch.device) -> Totals:
-        own = torch.stack([on_device(number, device) for row in rows for number in row]).view(-1, 3)
+    def _rows(self) -> list[tuple[Scalar, ...]]:
+        rows: list[tuple[Scalar, ...]] = [
+            (where(line.weight > 0, line.weight * line.loss, 0.0), line.weight, line.weight / line.unit)
+            for line in self._lines.values()
+        ]
+        return rows if self._bitwise or len(rows) < 2 else [tuple(map(sum, zip(*rows, strict=True)))]
+
+    def _totals_on_device(self, lengths: list[int]) -> Sequence[torch.Tensor]:
+        assert self._device is not None
+        rows = self._rows()
+        rows += [(0.0, 0.0, 0.0)] * (max(lengths) - len(rows))
+        own = torch.stack([on_device(number, self._device) for row in rows for number in row]).view(-1, 3)
         everyone = [own]
         if self._workers.world_size > 1:
-            everyone = [torch.empty_like(own) for _ in slots]
-            dist.all_gather(everyone, own, group=self._workers.gradient_group)
-        return Totals(*torch.cat([each[:count] for each, count in zip(everyone, slots, strict=True)]).sum(0).unbind())
+            everyone = [torch.empty_like(own) for _ in lengths]
+            wait(dist.all_gather(everyone, own, group=self._workers.group_for(self._device), async_op=True))
+        joined = torch.cat([each[:length] for each, length in zip(everyone, lengths, strict=True)])
+        return (joined.sort(0).values if self._bitwise else joined).sum(0).unbind()

@@ -1,170 +1,314 @@
-"""The loop over steps: counts them, seeds them, and does between them what all workers must do together."""
+"""The loop over steps: counts them, and does between them what all workers must do together."""
 
-import warnings
+import atexit
+import math
+import signal
+import weakref
 from collections import Counter
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, suppress
-from typing import Any
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
 
-from samestep.checkpoint import Checkpointer
+from samestep.checkpoint import Checkpointer, Run
 from samestep.data.loader import Loader
-from samestep.data.seeds import Generators
 from samestep.data.share import Place, Share
-from samestep.training.profile import Stopwatch
+from samestep.reporting import defer, warn
+from samestep.training.machine import Members, StepMachine
 from samestep.training.progress import Progress
-from samestep.training.step import Step
-from samestep.training.update import Updater
+from samestep.training.step import Requests, Step
+from samestep.training.steps import Steps
+
+
+class Limits(NamedTuple):
+    """The arguments of one `engine.steps` call."""
+
+    epochs: int | None
+    max_steps: int | None
+
+    def exceed(self, other: "Limits") -> bool:
+        """Whether these let a run go further. Leaving both out asks for an epoch, and raises nothing."""
+        if self == (None, None) or other == (None, None):
+            return self != (None, None)
+        pairs = ((math.inf if limit is None else limit for limit in pair) for pair in zip(self, other, strict=True))
+        return any(mine > theirs for mine, theirs in pairs)
+
+
+class News(NamedTuple):
+    """What each worker adds to the message at the end of a step."""
+
+    stop: bool
+    final: bool
+    signal: int
+    plain_epochs: list[int]  # A worker that has evaluated alone is an epoch ahead of the others in that loader.
 
 
 class Loop:
-    """As a part of a checkpoint, it holds the number of steps done and the seed."""
+    """Where the run stands. As a part of a checkpoint, it holds the steps done, the seed and whether it is over."""
 
     per_worker = False
 
-    def __init__(self, updater: Updater, generators: Generators, stopwatch: Stopwatch, seed_was_given: bool) -> None:
+    def __init__(
+        self, run: Run, machine: StepMachine, members: Members, reshard: Callable[[], None], seed_was_given: bool
+    ) -> None:
         self.steps_done = 0
-        self.running = False
         self.loaders: list[Loader] = []
         self.checkpointer: Checkpointer | None = None
-        self._updater, self._generators, self._stopwatch = updater, generators, stopwatch
-        self._workers = updater.strategy.workers
+        self.machine, self.reshard, self.workers = machine, reshard, run.workers
+        self.generators, self.checks, self.stopwatch = members.generators, members.checks, members.stopwatch
+        self._run = weakref.ref(run)  # which holds this loop as one of its parts
+        self.final: Limits | None = None
+        """Those of the loop that `stop(final=True)` ended."""
+        self.has_stepped = False
         self._seed_was_given = seed_was_given
         self._unlimited_calls: Counter[Loader] = Counter()
-        self._has_stepped = False
-        self._uncounted: tuple[Loader, Place] | None = None
+        self._current: Callable[[], LoopCall | None] = lambda: None
+        self._trains_outside = False
+        self._draws: list[Any] | None = None
 
-    def steps(self, loader: Loader, epochs: int | None, max_steps: int | None, progress: bool) -> Iterator[Step]:
-        if self.running:
+    def steps(self, loader: Loader, limits: Limits, progress: bool) -> Steps:
+        run = self._run()
+        assert run is not None
+        return Steps(LoopCall(self, run, loader, limits, progress))
+
+    def is_running(self) -> bool:
+        """Whether the script is inside a `steps` loop. One that it has left, but still holds, is closed now."""
+        if (call := self._current()) is not None and call.is_paused:
+            call.close()
+        return call is not None and call.is_open
+
+    def enter(self, call: "LoopCall", loader: Loader, limits: Limits) -> Limits:
+        """Makes `call` the running one, and returns the limits that it is to go by."""
+        if self.is_running():
             raise RuntimeError(
                 "another engine.steps loop is under way: finish it first, or iterate this loader plainly"
             )
-        if epochs is None and max_steps is None:
-            self._unlimited_calls[loader] += 1
-            epochs = self._unlimited_calls[loader]
-            if epochs == 2 and self.steps_done and not self._has_stepped:
-                warnings.warn(
-                    "the resume skips finished epochs, but the code between their steps loops has just run again: "
-                    "write one loop with epochs=, and do an epoch's work under `if step.ends_epoch`",
-                    stacklevel=2,
-                )
-        with ExitStack() as stack:
-            self.running = True
-            stack.callback(self._leave)
-            if self.checkpointer is not None:
-                stack.enter_context(self.checkpointer.running())
-            bar = None
-            if progress and self._workers.is_main:
-                bar = stack.enter_context(
-                    closing(Progress(self.steps_done, self._last_step(loader, epochs, max_steps)))
-                )
-            first, signal = self.steps_done, 0
-            for share, place in stack.enter_context(closing(self._shares(loader, epochs, max_steps))):
-                step = self._begin(loader, share, place)
-                yield step
-                stopping, signal = self._end(step)
-                if bar is not None:
-                    bar.update(self.steps_done, share.samples, self._updater.latest, self._updater.skips.total)
-                if stopping or signal:
-                    break
-            if self.steps_done == first and self._has_stepped:
-                warnings.warn(
-                    f"this loop has no steps left to run after {first}: epochs and max_steps count from the start of "
-                    "the run, not from this call",
-                    stacklevel=2,
-                )
-            if self.checkpointer is not None and self.steps_done > first:
-                self.checkpointer.save(self.steps_done)
-            self._generators.move_to("after", self.steps_done)
-            if signal:
-                raise SystemExit(128 + signal)
+        self._current = weakref.ref(call)
+        if self.final is not None and not limits.exceed(self.final):
+            return Limits(None, 0)
+        if limits != (None, None):
+            return limits
+        self._unlimited_calls[loader] += 1
+        if self._unlimited_calls[loader] == 2 and self.steps_done and not self.has_stepped:
+            warn(
+                "the resume skips finished epochs, but the code between their steps loops has just run again: "
+                "write one loop with epochs=, and do an epoch's work under `if step.ends_epoch`"
+            )
+        return Limits(self._unlimited_calls[loader], None)
+
+    def after_update(self) -> None:
+        if self.machine.in_step and (call := self._current()) is not None:
+            call.count_step()
+            return
+        self._trains_outside = True
+        if self.checks.is_due:
+            self.machine.compare_workers()
+
+    def before_save(self) -> None:
+        """For `engine.save`. A loop that `steps` does not seed needs the generators as they are."""
+        self.machine.compare_workers()
+        self._draws = None
+        if self._trains_outside and not self.machine.in_step:
+            everyone = self.workers.exchange("engine.save", self.generators.state())
+            self._draws = everyone[:1] if all(each == everyone[0] for each in everyone) else everyone
+
+    def state_dict(self) -> dict[str, Any]:
+        draws, self._draws = self._draws, None
+        final = None if self.final is None else list(self.final)
+        return {"step": self.steps_done, "seed": self.generators.seed, "final": final, "generators": draws}
+
+    def check_state(self, state: dict[str, Any]) -> None:
+        if self._seed_was_given and state["seed"] != self.generators.seed:
+            warn(
+                f"the script has seed={self.generators.seed}, but the stored run's seed={state['seed']} is in force: "
+                "to use the new one, start a run in another directory"
+            )
+        if len(draws := state.get("generators") or [None]) not in (1, self.workers.world_size):
+            warn(
+                f"each of the stored run's {len(draws)} workers drew its own random numbers, so on another number of "
+                "workers the draws will differ: take batches from a prepared loader and engine.steps"
+            )
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps_done, self.generators.seed = state["step"], state["seed"]
+        self.final = None if state.get("final") is None else Limits(*state["final"])
+        self.has_stepped = False
+        draws, workers = state.get("generators") or [], self.workers
+        if len(draws) in (1, workers.world_size):
+            self.generators.restore(draws[workers.rank % len(draws)])
+        self._trains_outside |= bool(draws)
+
+
+class LoopCall:
+    """One call of `engine.steps`: not begun, open (and perhaps paused), or closed."""
+
+    def __init__(self, loop: Loop, run: Run, loader: Loader, limits: Limits, progress: bool) -> None:
+        self.is_open = self.is_paused = False
+        self._loop, self._loader, self._asked, self._shows_progress = loop, loader, limits, progress
+        self._machine, self._workers, self._checkpointer = loop.machine, loop.workers, loop.checkpointer
+        self._run = run
+        self._shares: Generator[tuple[Share, Place], None, None] | None = None
+        self._under_way: tuple[Requests, int] | None = None  # the step's requests, and its number of samples
+        self._uncounted: Place | None = None
+        self._bar: Progress | None = None
+        self._first = 0
+        self._compared = False  # whether the workers were compared after the latest step
+        self._at_exit = partial(_close_at_exit, weakref.ref(self))
+
+    def advance(self) -> Step:
+        if self._shares is not None and not self.is_open:
+            raise StopIteration
+        if self._shares is None:
+            limits = self._loop.enter(self, self._loader, self._asked)
+            self._shares, self.is_open = _shares(self._loop, self._loader, limits), True
+        try:
+            self._open(limits) if self._under_way is None else self._go_on()
+            stopping, number = self._end_step() if self._under_way is not None else (False, 0)
+            if not (stopping or number) and (item := next(self._shares, None)) is not None:
+                return self._begin_step(*item)
+            number = self._finish() or number
+        except BaseException:
+            self._shut()
+            raise
+        if number:
+            raise SystemExit(128 + number)
+        raise StopIteration
 
     def count_step(self) -> None:
         """Counts the current step as done. From its first update on, a checkpoint must not bring its batch back."""
         if self._uncounted is not None:
-            loader, place = self._uncounted
-            loader.place, self._uncounted = place, None
-            self.steps_done += 1
-            self._has_stepped = True
+            self._loader.place, self._uncounted = self._uncounted, None
+            self._loop.steps_done += 1
+            self._loop.has_stepped = True
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"step": self.steps_done, "seed": self._generators.seed}
+    def pause(self) -> None:
+        if not self.is_open or self.is_paused:
+            return
+        self.is_paused = True
+        self._run.changes.leave_loop()
+        if self._checkpointer is not None:
+            try:
+                self._checkpointer.wait()
+            finally:
+                if number := self._checkpointer.stop_listening():
+                    signal.raise_signal(number)  # The script left before the request could be met, so it gets it back.
 
-    def check_state(self, state: dict[str, Any]) -> None:
-        if self._seed_was_given and state["seed"] != self._generators.seed:
-            warnings.warn(
-                f"the script has seed={self._generators.seed}, but the stored run's seed={state['seed']} is in force: "
-                "to use the new one, start a run in another directory",
-                stacklevel=2,
-            )
+    def close(self) -> None:
+        try:
+            self.pause()
+        finally:
+            self._shut()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps_done, self._generators.seed = state["step"], state["seed"]
-        self._has_stepped = False
+    def _open(self, limits: Limits) -> None:
+        loop, self._first, self._checkpointer = self._loop, self._loop.steps_done, self._loop.checkpointer
+        atexit.register(self._at_exit)
+        if self._checkpointer is not None:
+            self._checkpointer.claim()
+            self._checkpointer.listen()
+        self._run.changes.enter_loop()
+        if self._shows_progress and self._workers.is_main:
+            self._bar = Progress(loop.steps_done, self._last_step(limits))
 
-    def _shares(
-        self, loader: Loader, epochs: int | None, max_steps: int | None
-    ) -> Generator[tuple[Share, Place], None, None]:
-        def goes_on() -> bool:
-            epochs_done = loader.place.epoch + loader.place.ended
-            return (epochs is None or epochs_done < epochs) and (max_steps is None or self.steps_done < max_steps)
+    def _go_on(self) -> None:
+        if self.is_paused:
+            self.is_paused = False
+            self._run.changes.enter_loop()
+            if self._checkpointer is not None:
+                self._checkpointer.listen()
 
-        while goes_on():
-            with self._stopwatch.span("data wait"):
-                shares = loader.training_epoch()
-            while goes_on():
-                with self._stopwatch.span("data wait"):
-                    item = next(shares, None)
-                if item is None:
-                    # Not marked yet if the epoch has turned out shorter than the stored run's.
-                    loader.place = loader.place._replace(ended=True)
-                    break
-                yield item
+    def _begin_step(self, share: Share, place: Place) -> Step:
+        self._under_way, self._uncounted = (Requests(), share.samples), place
+        begun = self._machine.begin(self._loop.steps_done, share)
+        return Step(begun, place, self._loader, self._machine, self._under_way[0])
 
-    def _begin(self, loader: Loader, share: Share, place: Place) -> Step:
-        focus = self._updater.focus
-        focus.step, focus.plain = share, None
-        self._uncounted = loader, place
-        self._generators.move_to("step", self.steps_done)
-        return Step(self.steps_done, share, place, loader, self._updater, self._generators)
-
-    def _end(self, step: Step) -> tuple[bool, int]:
+    def _end_step(self) -> tuple[bool, int]:
         """Whether any worker asked to stop, and the signal that any has received."""
-        focus, buffers = self._updater.focus, self._updater.strategy.buffers
-        focus.step = focus.micro_batch = None
+        assert self._under_way is not None
+        loop, checkpointer, (requests, samples) = self._loop, self._checkpointer, self._under_way
         self.count_step()
-        with self._stopwatch.span("communication"):
-            own = [step._stopping, self.checkpointer.signal if self.checkpointer else 0, self._updater.pending]
-            # A worker that has evaluated alone is an epoch ahead of the others in that loader.
-            own += [loader.plain_epochs for loader in self.loaders]
-            rows = self._workers.exchange("the end of a step", own)
-            stopping, signal, pending, *plain_epochs = (int(max(column)) for column in zip(*rows, strict=True))
-            for loader, count in zip(self.loaders, plain_epochs, strict=True):
-                loader.plain_epochs = count
-            if pending:
-                raise RuntimeError(
-                    f"step {step.index} called engine.backward but not engine.step: call it after the micro-batch "
-                    "loop. To accumulate gradients, raise the loader's batch_size and keep micro_batch_size"
-                )
-            if buffers.unmerged:
-                buffers.merge()
-        self._updater.strategy.sums.end_step()
-        self._updater.strategy.settle()
-        if self.checkpointer is not None:
-            with self._stopwatch.span("checkpoint"):
-                self.checkpointer.after_step(self.steps_done)
-        return bool(stopping), signal
+        plain_epochs = [loader.plain_epochs for loader in loop.loaders]
+        own = News(requests.stop, requests.final, checkpointer.signal if checkpointer else 0, plain_epochs)
+        everyone = self._machine.end(own)
+        for number, loader in enumerate(loop.loaders):
+            loader.plain_epochs = max(each.plain_epochs[number] for each in everyone)
+        if any(each.final for each in everyone):
+            loop.final = self._asked
+        loop.reshard()
+        self._compared = loop.checks.is_due or (checkpointer is not None and checkpointer.saves_after(loop.steps_done))
+        if self._compared:
+            with loop.stopwatch.span("communication"):
+                self._machine.compare_workers()
+        if checkpointer is not None:
+            with loop.stopwatch.span("checkpoint"):
+                checkpointer.after_step(loop.steps_done)
+        if self._bar is not None:
+            self._bar.update(loop.steps_done, samples, self._machine.latest, self._machine.skips.total)
+        return any(each.stop for each in everyone), max(each.signal for each in everyone)
 
-    def _leave(self) -> None:
-        focus = self._updater.focus
-        focus.step = focus.micro_batch = None
-        self.running, self._uncounted = False, None
-        self._updater.strategy.buffers.forget()
-        with suppress(RuntimeError):  # A reduction in flight fails if it is another worker's error that ends the loop.
-            self._updater.drop()
+    def _finish(self) -> int:
+        """The loop's ordinary end. Returns a signal that came during the last save."""
+        loop, checkpointer, late = self._loop, self._checkpointer, 0
+        if loop.steps_done > self._first and not self._compared:
+            self._machine.compare_workers()
+        if loop.steps_done == self._first and loop.has_stepped and loop.final is None:
+            warn(
+                f"this loop has no steps left to run after {self._first}: epochs and max_steps count from the start of "
+                "the run, not from this call"
+            )
+        if checkpointer is not None:
+            if loop.steps_done > self._first:
+                checkpointer.save(loop.steps_done)
+            checkpointer.wait()
+            late = max(self._workers.exchange("the end of engine.steps", checkpointer.stop_listening()))
+        loop.generators.move_to("after", loop.steps_done)
+        self._shut()
+        return late
 
-    def _last_step(self, loader: Loader, epochs: int | None, max_steps: int | None) -> int | None:
-        limits = [] if max_steps is None else [max_steps]
+    def _shut(self) -> None:
+        """Lets go of everything. It sends no message, and does not raise."""
+        if not self.is_open:
+            return
+        self.is_open, self.is_paused, self._uncounted = False, False, None
+        atexit.unregister(self._at_exit)
+        self._machine.abandon()
+        self._run.changes.leave_loop()
+        if self._checkpointer is not None:
+            self._checkpointer.give_up()
+        for each in (self._shares, self._bar):
+            if each is not None:
+                each.close()
+
+    def _last_step(self, limits: Limits) -> int | None:
+        ends, place = [] if limits.max_steps is None else [limits.max_steps], self._loader.place
         with suppress(TypeError, NotImplementedError):
-            if epochs is not None:
-                limits.append(self.steps_done + (epochs - loader.place.epoch) * len(loader) - loader.place.batches)
-        return min(limits, default=None)
+            if limits.epochs is not None:
+                ends.append(self._loop.steps_done + (limits.epochs - place.epoch) * len(self._loader) - place.batches)
+        return min(ends, default=None)
+
+
+def _shares(loop: Loop, loader: Loader, limits: Limits) -> Generator[tuple[Share, Place], None, None]:
+    """The loader's shares, epoch after epoch, until a limit is reached."""
+
+    def goes_on() -> bool:
+        done = loader.place.epoch + loader.place.ended, loop.steps_done
+        return all(limit is None or count < limit for count, limit in zip(done, limits, strict=True))
+
+    while goes_on():
+        with loop.stopwatch.span("data wait"):
+            shares = loader.training_epoch()
+        while goes_on():
+            with loop.stopwatch.span("data wait"):
+                item = next(shares, None)
+            if item is None:
+                # Not marked yet if the epoch has turned out shorter than the stored run's.
+                loader.place = loader.place._replace(ended=True)
+                break
+            yield item
+
+
+def _close_at_exit(reference: "weakref.ref[LoopCall]") -> None:
+    if (call := reference()) is not None:
+        try:
+            call.close()
+        except Exception as error:
+            defer(error)

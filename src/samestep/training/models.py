@@ -54,4 +54,4 @@ def place_model(model: nn.Module, device: torch.device | None, workers: Workers)
     if device is not None:
         model.to(device)
     if workers.world_size > 1:
-        broadcast([tensor.detach() for tensor in chain(model.parameters(), model.buffers())], source=0)
+        broadcast(workers, [tensor.detach() for tensor in chain(model.parameters(), model.buffers())])

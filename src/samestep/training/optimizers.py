@@ -1,114 +1,151 @@
-"""The optimizers that an engine has prepared, and one update of each kind of them."""
+"""The optimizers that an engine has prepared."""
 
-import inspect
-import math
 import weakref
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-from samestep.optim.core.base import BaseOptimizer
-from samestep.parallel.strategy import Strategy, parameters_of
+from samestep.optim.core.driven import Driven, parameters_of
+from samestep.parallel.sharding import Sharding
+from samestep.parallel.strategy import Strategy
 from samestep.parallel.sums import mask_of
-from samestep.scalars import Flag, Scalar, is_one, where
+from samestep.scalars import Flag, Scalar
+
+Adopt = Callable[[Sequence[Tensor]], None]
 
 
-@dataclass(eq=False)
 class Prepared:
-    """One prepared optimizer."""
+    """One prepared optimizer: its place in the shard plan, and a guard against stepping it directly."""
 
-    optimizer: Optimizer
-    name: str
-    strategy: Strategy
-    parameters: list[torch.Tensor] = field(default_factory=list)
-    mask: int = 0
-    _listed: int = -1
-    _stepping: bool = False
-
-    def __post_init__(self) -> None:
-        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
-        if closure is not None and closure.default is inspect.Parameter.empty:
-            raise ValueError(
-                f"{type(self.optimizer).__name__} runs the model itself through a closure, which engine.step cannot "
-                "do: use it in a plain torch loop"
-            )
+    def __init__(self, driven: Driven, name: str, sharding: Sharding, adopt: Adopt, in_backward: bool) -> None:
+        """`adopt` is told of the parameters that the optimizer has, and later of those that it gains."""
+        self.driven, self.name, self.in_backward = driven, name, in_backward
+        self.indices: list[int] = []
+        self.mask = 0
+        """Its parameters, unless it absorbs their gradients."""
+        self._sharding, self._adopt = sharding, adopt
+        self._listed: list[int] = []
+        self._adopted: set[Tensor] = set()
+        self._stepping = False
+        self._own_keys: set[str] = set()  # options that its own step rewrites
         self.refresh()
-        self.optimizer.register_step_pre_hook(partial(_refuse_direct_step, weakref.ref(self)))
-        if isinstance(self.optimizer, BaseOptimizer):
-            self.optimizer.clips_itself = False
-
-    @property
-    def max_grad_norm(self) -> float | None:
-        return self.optimizer.max_grad_norm if isinstance(self.optimizer, BaseOptimizer) else None
-
-    @property
-    def absorbs_gradients(self) -> bool:
-        return getattr(self.optimizer, "absorbs_gradients", False)
+        driven.optimizer.register_step_pre_hook(partial(_refuse_direct_step, weakref.ref(self)))
+        driven.optimizer.register_load_state_dict_pre_hook(partial(_refresh, weakref.ref(self)), prepend=True)
 
     def refresh(self) -> None:
-        """Takes note of param groups that were added since the last call."""
-        if sum(len(group["params"]) for group in self.optimizer.param_groups) == self._listed:
+        """Takes note of parameters that were added or removed since the last call."""
+        listed, index = parameters_of(self.driven.optimizer), self._sharding.index
+        if list(map(id, listed)) == self._listed:
             return
-        listed, sums = parameters_of(self.optimizer), self.strategy.sums
-        if foreign := [parameter for parameter in listed if parameter not in sums.index]:
+        if foreign := [parameter for parameter in listed if parameter not in index]:
             raise ValueError(
                 f"{len(foreign)} of the optimizer's {len(listed)} parameters (the first has shape "
                 f"{tuple(foreign[0].shape)}) belong to no prepared model: call engine.prepare_model first, on every "
                 "module that has parameters, and build the optimizer from the model that it returns"
             )
-        self.strategy.prepare_optimizer(self.optimizer)
-        self.parameters, self._listed = list(dict.fromkeys(listed)), len(listed)
-        indices = [sums.index[parameter] for parameter in self.parameters]
-        if self.absorbs_gradients:
-            sums.absorbed.update(indices)
-        else:
-            self.mask = mask_of(indices)
+        parameters = list(dict.fromkeys(listed))
+        self._adopt([parameter for parameter in parameters if parameter not in self._adopted])
+        self._adopted.update(parameters)
+        self.indices, self._listed = [index[parameter] for parameter in parameters], list(map(id, listed))
+        self.mask = 0 if self.driven.absorbs_gradients else mask_of(self.indices)
 
-    def gradients(self) -> list[torch.Tensor]:
-        """This worker's part of the reduced gradients."""
-        gradients = (parameter.grad for parameter in self.parameters)
-        return [self.strategy.local(gradient) for gradient in gradients if gradient is not None]
+    def step(self, gradients: Mapping[Tensor, Tensor], scale: Scalar, skipped: Flag) -> None:
+        # A foreign optimizer that sees a part of the parameters may note statistics of that part in its groups.
+        notes_its_own = not self.driven.works_by_tensor and self._has_owners()
+        before = self._options(False) if notes_its_own else {}
+        with self.stepping():
+            self.driven.step(gradients, scale, skipped)
+        if notes_its_own:
+            self._own_keys.update(key for key, value in self._options(False).items() if before.get(key) != value)
 
-    def update(self, scale: Scalar, skipped: Flag) -> None:
-        """Steps on the gradients divided by `scale`."""
-        self.strategy.before_update(self.optimizer)
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
         self._stepping = True
         try:
-            if self.absorbs_gradients:
-                self.optimizer.step()
-            elif isinstance(self.optimizer, BaseOptimizer):
-                self.optimizer.step(
-                    scale=torch.tensor(math.nan) if skipped is True else where(skipped, math.nan, scale)
-                )
-            elif skipped:
-                self.optimizer._opt_called = True  # type: ignore[attr-defined] # Or a scheduler warns of a wrong order.
-            else:
-                if not is_one(scale):
-                    multiply(self.gradients(), 1 / scale)
-                self._step_plainly()
+            yield
         finally:
             self._stepping = False
-        self.strategy.after_update(self.optimizer)
 
-    def _step_plainly(self) -> None:
-        if self.strategy.sums.accum_dtype is not None:
-            for parameter in self.parameters:
-                if parameter.grad is not None:
-                    parameter.grad = parameter.grad.to(parameter.dtype)
-        self.optimizer.step()
+    def settings(self, read_devices: bool) -> dict[str, str]:
+        """All that must be alike on the workers for its next update to be, by a name for the user."""
+        settings = {key: value for key, value in self._options(read_devices).items() if key not in self._own_keys}
+        for key, value in (("max_grad_norm", self.driven.max_grad_norm), ("gradient factor", self.driven.factor)):
+            if (text := _text(value, read_devices)) is not None:
+                settings[f"{key} of {self.name!r}"] = text
+        return settings | {f"the set of parameters of {self.name!r}": f"#{hash(tuple(self.indices)) % 2**32:x}"}
+
+    def _options(self, read_devices: bool) -> dict[str, str]:
+        return {
+            f"{key} in param group {number} of {self.name!r}": text
+            for number, group in enumerate(self.driven.optimizer.param_groups)
+            for key, value in group.items()
+            if key not in ("params", "param_names") and (text := _text(value, read_devices)) is not None
+        }
+
+    def _has_owners(self) -> bool:
+        entries = self._sharding.plan.entries
+        return any(entries[index].owned is not None for index in self.indices)
 
 
-@torch.no_grad()
-def multiply(gradients: list[torch.Tensor], factor: Scalar) -> None:
-    if is_one(factor):
-        return
-    values = [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
-    for device in {value.device for value in values}:
-        own = factor.to(device, torch.float32) if isinstance(factor, torch.Tensor) else factor
-        torch._foreach_mul_([value for value in values if value.device == device], own)
+def check_optimizer(
+    driven: Driven,
+    strategy: Strategy,
+    shard_state: bool | None,
+    in_backward: bool,
+    has_dynamic_scale: bool,
+    others: Collection[Prepared],
+) -> None:
+    """Refuses an optimizer that cannot work with the engine's settings, before anything is changed."""
+    for name, value, allowed in (("shard_state", shard_state, bool | None), ("in_backward", in_backward, bool)):
+        if not isinstance(value, allowed):
+            raise ValueError(f"{name}={value!r} must be True or False")
+    any_absorbs = driven.absorbs_gradients or any(each.driven.absorbs_gradients for each in others)
+    any_in_backward = in_backward or any(each.in_backward for each in others)
+    needing_gradients = {
+        "bitwise=True": strategy.settings.bitwise,
+        "a dynamic loss scale": has_dynamic_scale,
+        f"strategy={strategy.name!r}": not strategy.takes_combined_accum,
+        "in_backward=True": any_in_backward,
+    }
+    for obstacle in (obstacle for obstacle, present in needing_gradients.items() if present and any_absorbs):
+        raise ValueError(f"combined_accum keeps no gradient, which {obstacle} needs: drop one of the two")
+    if in_backward and not strategy.takes_in_backward:
+        raise ValueError(
+            f"in_backward=True does not work under strategy={strategy.name!r}, which holds only a shard of each "
+            "gradient anyway: leave it out, or use 'ddp' or 'zero'"
+        )
+    if in_backward and not driven.updates_in_parts:
+        raise ValueError(
+            f"in_backward=True updates a few parameters at a time, and {type(driven.optimizer).__name__}'s own step is "
+            "not known to allow that: use an optimizer from samestep.optim or torch.optim, or leave in_backward out"
+        )
+    strategy.check_optimizer(driven, shard_state)
+
+
+def _text(value: Any, read_devices: bool) -> str | None:
+    """An option in words that are equal on all workers if it is. `None` for one that cannot be compared so."""
+    if value is None or isinstance(value, float | int | str | Number | torch.dtype):
+        return str(value)
+    if isinstance(value, Tensor):
+        return (
+            str(value.tolist())
+            if type(value) is Tensor and value.numel() < 8 and (value.is_cpu or read_devices)
+            else None
+        )
+    if isinstance(value, list | tuple):
+        return str([_text(each, read_devices) for each in value])
+    return None
+
+
+def _refresh(owner: "weakref.ref[Prepared]", optimizer: Optimizer, state: Any) -> None:
+    if (prepared := owner()) is not None:
+        prepared.refresh()
 
 
 def _refuse_direct_step(owner: "weakref.ref[Prepared]", optimizer: Optimizer, args: Any, kwargs: Any) -> None:

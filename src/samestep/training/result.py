@@ -70,7 +70,8 @@ class Skips:
         self._steps = 0
         self._copy: tuple[torch.Tensor, Any] | None = None
 
-    def count(self, skipped: Flag) -> None:
+    def count(self, result: StepResult) -> None:
+        skipped = result._skipped
         # A tensor changes in place, so that a captured CUDA graph goes on counting.
         self.total += skipped
         self._in_a_row += 1

@@ -2,9 +2,10 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar, cast
@@ -13,17 +14,10 @@ import torch
 import torch.distributed as dist
 
 from samestep.workers.devices import choose_devices
-from samestep.workers.messages import Message
-from samestep.workers.rendezvous import start_process_group
+from samestep.workers.messages import DifferentCalls, Message
+from samestep.workers.rendezvous import has_process_group, prepare_for_gloo, start_process_group
 
 T = TypeVar("T")
-
-
-def worker_range(items: int, rank: int, world_size: int) -> range:
-    """This worker's contiguous run of `items`. Lower ranks get the odd ones, so the main worker is never idle."""
-    each, odd = divmod(items, world_size)
-    start = rank * each + min(rank, odd)
-    return range(start, start + each + (rank < odd))
 
 
 @dataclass(eq=False)
@@ -35,7 +29,11 @@ class Workers:
     world_size: int
     devices: list[torch.device]
     timeout: timedelta | None = None
-    world: dist.ProcessGroup | None = None
+    world: "dist.ProcessGroup | None" = None
+    _tensor_groups: dict[bool, "dist.ProcessGroup"] = field(default_factory=dict)
+    rescuers: "weakref.WeakSet[Callable[[DifferentCalls], None]]" = field(default_factory=weakref.WeakSet)
+    """Called when workers turn out to be at different calls, to free those that only announced theirs and went on."""
+    _unread: Message[Any] | None = None
 
     _joined: ClassVar[Any] = None
 
@@ -46,7 +44,12 @@ class Workers:
         """Takes the process group that exists (Ray's), starts the launcher's (torchrun's), or runs alone."""
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout={timeout!r} must be a positive number of seconds")
-        if backend is not None and ":" not in backend and not dist.is_backend_available(backend):
+        if (
+            backend is not None
+            and ":" not in backend
+            and dist.is_available()
+            and not dist.is_backend_available(backend)
+        ):
             raise ValueError(
                 f"backend={backend!r} is not available in this build of torch: leave it out, or use 'gloo'"
             )
@@ -54,9 +57,9 @@ class Workers:
         devices = choose_devices(device)
         if devices[0].type not in ("cpu", "mps"):
             torch.accelerator.set_device_index(devices[0].index)
-        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if not has_process_group() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             start_process_group(backend or _default_backend(devices[0]), limit)
-        if not dist.is_initialized():
+        if not has_process_group():
             return cls(0, 0, 1, devices)
         # Process groups hold threads and sockets for good, so a second engine shares those of the first.
         last = cls._joined
@@ -80,22 +83,34 @@ class Workers:
         return Workers(0, self.local_rank, 1, self.devices)
 
     @cached_property
-    def host_group(self) -> dist.ProcessGroup:
+    def host_group(self) -> "dist.ProcessGroup":
         """For what the host knows: using it never waits for a GPU."""
         return self.new_host_group()
 
-    @cached_property
-    def gradient_group(self) -> dist.ProcessGroup:
-        """For reductions that start inside a backward pass, which the user's own collectives must not interleave."""
-        return cast(dist.ProcessGroup, dist.new_group(timeout=self.timeout))
+    def group_for(self, device: torch.device) -> "dist.ProcessGroup":
+        """For tensors on this device. The script's default group may lack its back end, and has its own collectives."""
+        return self._tensor_groups[device.type == "cpu"]
 
-    def new_host_group(self) -> dist.ProcessGroup:
+    def new_host_group(self) -> "dist.ProcessGroup":
         """A fresh gloo group of all workers. All must call this together."""
         return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=self.timeout))
 
     def exchange(self, call: str, value: T) -> list[T]:
         """Every worker's value, by rank. `call` says, in words for the user, where in the program all should be."""
-        return [value] if self.world_size == 1 else Message(self.host_group, call, value).read()
+        if self.world_size == 1:
+            return [value]
+        self.read_announcement()
+        return self._read(Message(self.host_group, call, value))
+
+    def announce(self, call: str) -> None:
+        """As `barrier`, but without waiting: workers at different calls are noticed at the next message."""
+        self.read_announcement()
+        self._unread = Message(self.host_group, call, None, waits=False)
+
+    def read_announcement(self) -> None:
+        message, self._unread = self._unread, None
+        if message is not None:
+            self._read(message)
 
     def broadcast(self, call: str, value: T, source: int = 0) -> T:
         """One worker's value, by default the main one's."""
@@ -113,11 +128,22 @@ class Workers:
         if self.is_main:
             self.barrier("engine.main_first")
 
+    def _read(self, message: Message[T]) -> list[T]:
+        try:
+            return message.read()
+        except DifferentCalls as error:
+            for rescue in list(self.rescuers):
+                rescue(error)
+            raise
+
     def _connect(self) -> None:
-        _ = self.host_group, self.gradient_group  # Made now, while all workers are here.
+        prepare_for_gloo()
+        _ = self.host_group  # Made now, while all workers are here.
+        self._tensor_groups[True] = self.new_host_group()
+        self._tensor_groups[False] = cast(dist.ProcessGroup, dist.new_group(timeout=self.timeout))
         if self.device.type != "cpu":
             # NCCL connects at a group's first collective, and blocks until all are there: not inside a backward pass.
-            dist.all_reduce(torch.zeros(1, device=self.device), group=self.gradient_group)
+            dist.all_reduce(torch.zeros(1, device=self.device), group=self.group_for(self.device))
 
 
 def _default_backend(device: torch.device) -> str:

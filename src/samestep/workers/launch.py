@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from samestep.reporting import raise_deferred
 from samestep.workers.group import Workers
 from samestep.workers.rendezvous import require_distributed
 
@@ -128,6 +129,7 @@ def _work(job: bytes, backend: str | None, scratch: Path) -> None:
         fn, args = pickle.loads(job)
         workers = Workers.join(backend=backend)
         (scratch / f"{rank}.result").write_bytes(pickle.dumps(fn(*args)))
+        raise_deferred()
         # A worker that left early would cut off collectives that others are still finishing.
         workers.barrier("the end of the launched function")
     except BaseException as error:

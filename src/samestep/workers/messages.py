@@ -3,6 +3,7 @@
 import pickle
 import struct
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -14,34 +15,38 @@ T = TypeVar("T")
 
 # Every message starts with a frame of this size, whatever its call: gloo aborts the process if sizes differ.
 FRAME_BYTES = 1024
-_HEAD = struct.Struct("<BQ")  # the lengths of the call's name and of the pickled value
+_HEAD = struct.Struct("<BQ?")  # the lengths of the call's name and of the pickled value; whether the sender waits
 
 
 class DifferentCalls(RuntimeError):
     """Workers that should be making one call are at different ones."""
 
+    calls: Sequence[str] = ()
+    """Each worker's."""
+    waiting: Sequence[bool] = ()
+    """For each worker, whether it stopped there to hear from the others."""
+
 
 class Message(Generic[T]):
     """A value on its way from each worker to all. Making one sends it, and `read` waits for the others'."""
 
-    def __init__(self, group: "dist.ProcessGroup", call: str, value: T) -> None:
+    def __init__(self, group: "dist.ProcessGroup", call: str, value: T, *, waits: bool = True) -> None:
         name, pickled = call.encode()[:255], pickle.dumps(value)
         self._group = group
-        self._own = _HEAD.pack(len(name), len(pickled)) + name + pickled
+        self._own = _HEAD.pack(len(name), len(pickled), waits) + name + pickled
         self._frames, self._work = _start_gather(group, self._own[:FRAME_BYTES], FRAME_BYTES)
-
-    def calls(self) -> list[str]:
-        """The call that each worker is at."""
-        wait(self._work)
-        names = (frame[_HEAD.size : _HEAD.size + frame[0]] for frame in map(bytes, self._frames.numpy()))
-        return [name.decode(errors="replace") for name in names]
 
     def read(self) -> list[T]:
         """Every worker's value, by rank. All raise `DifferentCalls` if they are not at the same call."""
-        if len(set(calls := self.calls())) > 1:
-            raise DifferentCalls(describe_calls(calls))
+        wait(self._work)
         received = [frame.tobytes() for frame in self._frames.numpy()]
-        longest = max(_HEAD.size + sum(_HEAD.unpack_from(frame)) for frame in received)
+        heads = [_HEAD.unpack_from(frame) for frame in received]
+        calls = [frame[_HEAD.size : _HEAD.size + frame[0]].decode(errors="replace") for frame in received]
+        if len(set(calls)) > 1:
+            error = DifferentCalls(_describe(calls))
+            error.calls, error.waiting = calls, [waits for _, _, waits in heads]
+            raise error
+        longest = max(_HEAD.size + name + value for name, value, _ in heads)
         if longest > FRAME_BYTES:
             rests, work = _start_gather(self._group, self._own[FRAME_BYTES:], longest - FRAME_BYTES)
             wait(work)
@@ -49,7 +54,7 @@ class Message(Generic[T]):
         return [pickle.loads(each[_HEAD.size + each[0] :]) for each in received]  # pickle ignores the padding
 
 
-def describe_calls(calls: list[str]) -> str:
+def _describe(calls: list[str]) -> str:
     ranks = defaultdict(list)
     for rank, call in enumerate(calls):
         ranks[call].append(rank)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, ClassVar
@@ -12,13 +12,16 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from samestep import torch_private
+from samestep.dividing import Division
 from samestep.kernels.kernel import Numbers, proceeds
 from samestep.kernels.rules import Rule
+from samestep.optim.core import shards
 from samestep.optim.core.protocol import Capabilities, Group, checked_scale, clip_factor
 from samestep.optim.core.runner import Runner
 from samestep.optim.core.state import State, StateDtype
 from samestep.optim.core.stateful import StatefulOptimizer
 from samestep.scalars import Scalar
+from samestep.tensors import row_count
 
 _grad = attrgetter("grad")
 
@@ -37,6 +40,7 @@ class BaseOptimizer(StatefulOptimizer):
     """What gradients are divided by as they are absorbed."""
 
     _runners: dict[Hashable, tuple[Any, Runner]]
+    _given: Mapping[Tensor, Tensor] | None = None
     _pickled: ClassVar[tuple[str, ...]] = ("max_grad_norm", "rows", "_pending")
     _takes_sparse: ClassVar[bool] = False
     # GradScaler then leaves the unscaling and the skipping to `step`.
@@ -105,6 +109,19 @@ class BaseOptimizer(StatefulOptimizer):
             self._step(scale, chosen)
         return loss
 
+    def _step_some(self, gradients: Mapping[Tensor, Tensor], scale: Scalar) -> None:
+        """Updates just these parameters, from gradients of this worker's `rows`. No hook runs."""
+        pending, self._given = dict(self._pending), gradients
+        try:
+            with torch.no_grad():
+                self._step(scale, list(range(len(self.param_groups))))
+        finally:
+            self._pending, self._given = pending, None
+
+    def _division(self, group: Group, param: Tensor) -> Division:
+        """How workers may share out the update of a parameter."""
+        return Division(1 if self.elementwise else row_count(param.shape), param.numel())
+
     @torch_private.never_compiled
     def _step(self, scale: Scalar, chosen: list[int]) -> None:
         work = [(index, *self._with_gradients(self.param_groups[index])) for index in chosen]
@@ -113,7 +130,7 @@ class BaseOptimizer(StatefulOptimizer):
         if (found_inf := getattr(self, "found_inf", None)) is not None:
             scale = scale * torch.where(found_inf != 0, math.nan, 1.0).double()
         clip: Scalar = 1.0
-        if self.max_grad_norm is not None and self.clips_itself:
+        if self.max_grad_norm is not None and self.clips_itself and self._driver() is None:
             clip = clip_factor((self._grad_norm(chosen) / scale).abs(), self.max_grad_norm)
         for index, params, grads in work:
             scaling = {"scale": _on_host(scale), "factor": _on_host(self._pending.pop(index, 1.0) * clip), "salt": 0}
@@ -122,12 +139,16 @@ class BaseOptimizer(StatefulOptimizer):
                 self._update(self.param_groups[index], params, grads, scaling)
 
     def _with_gradients(self, group: Group) -> tuple[list[Tensor], list[Tensor]]:
-        """The parameters of a group that this worker updates now, each once, and their gradients."""
+        """The parameters of a group that this worker updates now, each once, and the gradients of its rows."""
         params = group["params"]
-        grads = list(map(_grad, params))
+        gradient_of = _grad if self._given is None else self._given.get
+        grads: list[Any] = list(map(gradient_of, params))
         if self.rows or type(None) in set(map(type, grads)) or len(set(map(id, params))) < len(params):
-            params = [p for p in dict.fromkeys(params) if p.grad is not None and self.rows.get(p, True)]
-            grads = list(map(_grad, params))
+            params = [p for p in dict.fromkeys(params) if gradient_of(p) is not None and self.rows.get(p, True)]
+            grads = list(map(gradient_of, params))
+        if self.rows and self._given is None:
+            self._check_dense(grads)
+            grads = [shards.own_rows(grad, self.rows.get(p)) for p, grad in zip(params, grads, strict=True)]
         # An elementwise update goes straight to `_run`, which notices a sparse gradient at no cost.
         if not self.elementwise:
             self._check_dense(grads)
@@ -150,19 +171,18 @@ class BaseOptimizer(StatefulOptimizer):
         *,
         states: tuple[State, ...] | None = None,
         taken: Tensor | None = None,
-        key: Hashable = None,
     ) -> Tensor:
-        """Runs a rule on the weights, the gradients (whole, like `.grad`) and the state, and returns its sums.
+        """Runs a rule on the weights, the gradients (of this worker's `rows`) and the state, and returns its sums.
 
-        `states` are those that the rule works on, by default all of the group's. `key` tells apart calls that run one
-        rule on different parameters of one group, so that each keeps its plan.
+        `states` are those that the rule works on, by default all of the group's.
         """
         states = self._states(group) if states is None else states
         settings = states, group["state_dtype"], group["master_bits"], group["backend"], len(self.rows)
-        known, runner = self._runners.get((rule, id(group), key), (None, None))
+        key = rule, id(group), id(params[0])  # Calls on different parameters of one group each keep their plan.
+        known, runner = self._runners.get(key, (None, None))
         if runner is None or known != settings:
             runner = Runner(rule, states, self.rows)
-            self._runners[rule, id(group), key] = copy.deepcopy(settings), runner
+            self._runners[key] = copy.deepcopy(settings), runner
         values = list(map(self.state.__getitem__, params))
         if not runner.follow(params, grads, values):
             self._recheck_group(group)

@@ -1,8 +1,8 @@
 """The methods that our optimizers and wrapped ones have beyond torch's."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -30,6 +30,17 @@ class Capabilities(NamedTuple):
     """Many parameters in one flat tensor, with the same result as apart."""
 
 
+class Driver(Protocol):
+    """An engine that an optimizer is prepared with, as the optimizer sees it."""
+
+    @property
+    def shares_gradients(self) -> bool:
+        """Whether it adds up the workers' gradients, so that all have the same weights."""
+
+    def unscale(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        """Makes `.grad` the step's mean gradient."""
+
+
 class ProtocolOptimizer(torch.optim.Optimizer):
     """A torch optimizer with gradient scaling, clipping and a few conveniences."""
 
@@ -38,6 +49,9 @@ class ProtocolOptimizer(torch.optim.Optimizer):
 
     _pending: dict[int, Scalar]
     """For each param group's index, the factor that its gradients have yet to be multiplied by."""
+
+    _driver: Callable[[], Driver | None] = staticmethod(lambda: None)
+    """A weak reference, so that an optimizer whose engine is gone works by itself again."""
 
     @property
     def capabilities(self) -> Capabilities:
@@ -75,6 +89,8 @@ class ProtocolOptimizer(torch.optim.Optimizer):
         """
         if not max_norm > 0:
             raise ValueError(f"max_norm must be positive, got {max_norm}: pass math.inf to measure without clipping")
+        if (driver := self._driver()) is not None:
+            driver.unscale([self])
         norm = self._grad_norm(range(len(self.param_groups)))
         if aggregate_norm_fn is not None:
             norm = torch.as_tensor(aggregate_norm_fn(norm))
@@ -93,7 +109,9 @@ class ProtocolOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def all_reduce_grads(self) -> None:
         """Replaces each gradient with its mean over the workers. One that only some have counts as 0 on the others."""
-        if (workers := self._worker_count()) == 1:
+        if (driver := self._driver()) is not None:
+            driver.unscale([self])
+        if (workers := self._worker_count()) == 1 or self._is_reduced_by_driver():
             return
         params = [param for param in self.params if not is_dtensor(param)]
         for param in self._on_any_worker(params, [param.grad is not None for param in params]):
@@ -108,7 +126,7 @@ class ProtocolOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def average_params(self) -> None:
         """Replaces each parameter with its mean over the workers, as in local SGD."""
-        if (workers := self._worker_count()) > 1:
+        if (workers := self._worker_count()) > 1 and not self._is_reduced_by_driver():
             for group in self.param_groups:
                 for param in group["params"]:
                     if not is_dtensor(param):
@@ -116,6 +134,10 @@ class ProtocolOptimizer(torch.optim.Optimizer):
 
     def _average_param(self, group: Group, param: Tensor, workers: int) -> None:
         param.copy_(self._mean(param, workers))
+
+    def _is_reduced_by_driver(self) -> bool:
+        driver = self._driver()
+        return driver is not None and driver.shares_gradients
 
     def _worker_count(self) -> int:
         return dist.get_world_size(self.group) if dist.is_available() and dist.is_initialized() else 1

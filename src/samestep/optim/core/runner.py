@@ -109,8 +109,8 @@ class Runner:
     ) -> list[Tensor]:
         """Real, dense views of what this worker holds."""
         tensors = [shards.owned(param, param, rows) for param, rows in zip(params, self._rows, strict=True)]
-        for grad, param, rows in zip(grads or (), params, self._rows, strict=False):
-            tensors.append(shards.owned(grad if grad.layout == torch.strided else grad.to_dense(), param, rows))
+        for grad, param in zip(grads or (), params, strict=False):
+            tensors.append(shards.owned(grad if grad.layout == torch.strided else grad.to_dense(), param, None))
         tensors += [shards.local(each) for state in values for each in state.values() if isinstance(each, Tensor)]
         return list(map(real, tensors))
 

@@ -32,7 +32,14 @@ def owned(tensor: Any, param: Any, rows: range | None) -> Tensor:
             if length != param.shape[dim]:
                 tensor = tensor.narrow(dim, offset, length)
         return tensor
-    return tensor if rows is None or not tensor.dim() else tensor[rows.start : rows.stop]
+    return own_rows(tensor, rows)
+
+
+def own_rows(tensor: Tensor, rows: range | None) -> Tensor:
+    """Some rows of a whole tensor, as a view unless it is sparse."""
+    if rows is None or not tensor.dim() or len(rows) == len(tensor):
+        return tensor
+    return (tensor if tensor.layout == torch.strided else tensor.to_dense())[rows.start : rows.stop]
 
 
 def first_index(param: Any, rows: range | None) -> int:

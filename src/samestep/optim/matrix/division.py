@@ -1,6 +1,5 @@
-"""Which matrices are worked on together, and by which worker."""
+"""Which matrices are worked on together, and how sharded ones are put together for it."""
 
-import heapq
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -8,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from samestep.dividing import chunk_range, owners
 
 Item = TypeVar("Item")
 
@@ -34,34 +35,6 @@ def batches(
     return result
 
 
-def owners(costs: Sequence[float], world_size: int) -> list[int]:
-    """A rank for each job: the dearest first, each to the worker with the least so far."""
-    ranks, loads = [0] * len(costs), [(0.0, rank) for rank in range(world_size)]
-    for job in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
-        load, ranks[job] = loads[0]
-        heapq.heapreplace(loads, (load + costs[job], ranks[job]))
-    return ranks
-
-
-def divide_rows(jobs: Sequence[tuple[int, int, float]], world_size: int) -> list[list[range]]:
-    """Each rank's rows of each job, which is (rows, unit, cost) and may be cut at multiples of `unit` rows."""
-    pieces = [
-        (job, min(unit, rows - first), cost * min(unit, rows - first) / rows)
-        for job, (rows, unit, cost) in enumerate(jobs)
-        for first in range(0, rows, unit)
-    ]
-    heights: list[dict[int, int]] = [defaultdict(int) for _ in jobs]
-    for (job, height, _), rank in zip(pieces, owners([cost for _, _, cost in pieces], world_size), strict=True):
-        # A job's full pieces cost the same, so a rank can take neighbours instead. A short one has to stay last.
-        heights[job][rank] = heights[job].pop(rank, 0) + height
-    result = [[range(0)] * world_size for _ in jobs]
-    for ranges, by_rank in zip(result, heights, strict=True):
-        first = 0
-        for rank, height in by_rank.items():
-            ranges[rank], first = range(first, first + height), first + height
-    return result
-
-
 def on_whole_matrices(
     function: Callable[[list[Tensor]], list[Tensor]],
     parts: list[Tensor],
@@ -79,8 +52,7 @@ def on_whole_matrices(
 
     def length(job: int, worker: int) -> int:
         rows, columns = params[job].shape
-        share = -(-rows // world_size)
-        return max(min(share, rows - worker * share), 0) * columns
+        return len(chunk_range(rows, worker, world_size)) * columns
 
     here = [[parts[job].numel() for job in jobs] for jobs in owned]
     there = [[length(job, worker) for job in owned[rank]] for worker in range(world_size)]

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from samestep import torch_private
+from samestep.dividing import Division, divide_rows
 from samestep.optim.core import shards
 from samestep.optim.core.base import BaseOptimizer
 from samestep.optim.core.protocol import Group
 from samestep.optim.core.state import State
-from samestep.optim.matrix import division
 from samestep.scalars import Scalar
 from samestep.tensors import row_count
 
@@ -38,18 +38,21 @@ class MatrixOptimizer(BaseOptimizer):
         """Raises if this optimizer cannot update the parameter."""
         raise NotImplementedError
 
+    def _division(self, group: Group, param: Tensor) -> Division:
+        return Division(max(self._row_unit(group, param), 1), self._cost(group, param))
+
     def divide(self, world_size: int) -> dict[Tensor, list[range]]:
         """For each parameter, the rows that each rank updates, so that all have about as much to do."""
         ranges: dict[Tensor, list[range]] = {}
         # Frozen ones apart, or they would leave some workers all the work that is really there.
         for trainable in (True, False):
             jobs = {
-                param: (row_count(param.shape), max(self._row_unit(group, param), 1), self._cost(group, param))
+                param: (row_count(param.shape), *self._division(group, param))
                 for group in self.param_groups
                 for param in group["params"]
                 if param.requires_grad == trainable
             }
-            ranges |= dict(zip(jobs, division.divide_rows(list(jobs.values()), world_size), strict=True))
+            ranges |= dict(zip(jobs, divide_rows(list(jobs.values()), world_size), strict=True))
         return ranges
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -8,10 +8,9 @@ import torch
 
 from samestep.kernels import memory
 from samestep.kernels.kernel import proceeds
+from samestep.optim.core.driven import TORCH_ELEMENTWISE
 from samestep.optim.core.protocol import Capabilities, Group, ProtocolOptimizer, checked_scale
 from samestep.scalars import Scalar
-
-_ELEMENTWISE = ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 
 
 def _shared(name: str) -> Any:
@@ -55,7 +54,7 @@ class Wrapped(ProtocolOptimizer):
 
     @property
     def capabilities(self) -> Capabilities:
-        elementwise = type(self.optimizer) in {getattr(torch.optim, name) for name in _ELEMENTWISE}
+        elementwise = type(self.optimizer) in TORCH_ELEMENTWISE
         return Capabilities(half_weights=False, scale=True, groups=True, flat_params=elementwise)
 
     def step(

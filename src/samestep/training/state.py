@@ -1,0 +1,106 @@
+"""The states of a step, and which engine calls are legal in which."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from samestep.data.share import MicroBatch, Share
+from samestep.parallel.gradients import Turn
+
+
+class Position(Enum):
+    """Where the script is."""
+
+    OUTSIDE = auto()  # in no `steps` loop
+    IN_STEP = auto()  # in the body of one, between passes
+    IN_MICRO_BATCH = auto()  # in a pass, which is a loop over the step
+
+
+class Holding(Enum):
+    """What has become of the gradients since the last update."""
+
+    NOTHING = auto()
+    SUMS = auto()  # this worker's own, weighted and scaled
+    REDUCED = auto()  # the mean over the global batch, after `unscale`
+    SPOILED = auto()  # a backward pass broke off, or the script edited the sums
+    HALF_APPLIED = auto()  # an update inside the backward pass broke off
+
+
+SPOILED = (
+    "an earlier error has left part of a backward pass in this step's gradients, where it would count twice or not at "
+    "all: call engine.discard() on all workers, and run the step's micro-batches again"
+)
+_UNINDENT = "engine.{call} belongs after `for batch in step`, not inside it: unindent it"
+_HALF_APPLIED = (
+    "engine.{call} cannot go on from an update that broke off inside its backward pass, which has changed only some "
+    "of the weights: start again from a checkpoint"
+)
+_REFUSALS: dict[str, dict[Position | Holding, str]] = {
+    "backward": {
+        Holding.REDUCED: "engine.backward came after engine.unscale: call engine.step or engine.discard first",
+        Holding.SPOILED: SPOILED,
+        Holding.HALF_APPLIED: _HALF_APPLIED,
+    },
+    "unscale": {Position.IN_MICRO_BATCH: _UNINDENT, Holding.HALF_APPLIED: _HALF_APPLIED},
+    "step": {Position.IN_MICRO_BATCH: _UNINDENT, Holding.HALF_APPLIED: _HALF_APPLIED},
+    "discard": {Position.IN_MICRO_BATCH: _UNINDENT, Holding.HALF_APPLIED: _HALF_APPLIED},
+    "save": {Holding.HALF_APPLIED: _HALF_APPLIED},
+    "steps": {Holding.HALF_APPLIED: _HALF_APPLIED},
+}
+
+
+@dataclass(eq=False)
+class BegunStep:
+    """A step whose body is running."""
+
+    index: int
+    share: Share
+    passes: int = 0
+    passes_at_update: int = 0
+
+
+@dataclass
+class StepState:
+    """All that is known of the step under way. Only `StepMachine` changes it."""
+
+    step: BegunStep | None = None
+    micro_batch: MicroBatch | None = None
+    turn: Turn = field(default_factory=Turn)
+    """That of the micro-batch's next backward pass."""
+    plain: MicroBatch | None = None
+    """Set inside a plain loop over a loader, until the training moves on."""
+    plain_unit: float = 1.0
+    holding: Holding = Holding.NOTHING
+    only_in_steps: str = ""
+    """The setting, if any, that rules out training anywhere but in `steps`."""
+
+    @property
+    def position(self) -> Position:
+        if self.step is None:
+            return Position.OUTSIDE
+        return Position.IN_STEP if self.micro_batch is None else Position.IN_MICRO_BATCH
+
+    @property
+    def batch(self) -> MicroBatch | None:
+        """The one that the script is working on."""
+        return self.plain or self.micro_batch
+
+    def allow(self, call: str) -> None:
+        """Raises unless `engine.<call>` is legal now."""
+        for condition in (self.holding, self.position):
+            if (refusal := _REFUSALS[call].get(condition)) is not None:
+                raise RuntimeError(refusal.format(call=call))
+        if self.only_in_steps and self.step is None and call in ("backward", "unscale", "step"):
+            raise RuntimeError(
+                f"with {self.only_in_steps}, train inside `for step in engine.steps(loader): for batch in step: ...`"
+            )
+
+    def fingerprint_for(self, call: str) -> int:
+        """For a collective about the current batch, once it is known that all workers will call it."""
+        if self.plain is not None:
+            return self.plain.share.fingerprint
+        if self.micro_batch is not None and len(set(self.micro_batch.share.counts)) > 1:
+            raise RuntimeError(
+                f"engine.{call} needs all workers, but they have {self.micro_batch.share.counts} micro-batches in "
+                "this step: add up inside the micro-batch loop, and call it once after it"
+            )
+        return 0
