@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -71,10 +71,15 @@ class Sharded(Strategy):
                 "share one nn.Parameter, or use 'zero'"
             )
 
-    def prepare_model(self, model: nn.Module, name: str, options: Mapping[str, Any]) -> nn.Module:
+    def prepare_model(
+        self, model: nn.Module, name: str, options: Mapping[str, Any], fill: Callable[[], None] = lambda: None
+    ) -> nn.Module:
         self.settings.precision.apply(model)
+        units = self._shard(uncompiled(model), name, dict(options)) if self.workers.world_size > 1 else []
+        fill()  # Only now, so that no worker ever holds all the weights.
         if isinstance(self.gradients, ShardedGradients):
-            self._shard(uncompiled(model), name, self.gradients, dict(options))
+            for unit in units:
+                self.gradients.guard(*unit)
         self._take_in(model, name, cut_weights=self.workers.world_size > 1)
         self.buffers.watch(model, broadcast_others=True)
         return model
@@ -97,7 +102,7 @@ class Sharded(Strategy):
         self.workers.barrier("engine.full_state_dict")
         return _whole(optimizer.optimizer.state_dict())
 
-    def _shard(self, model: nn.Module, name: str, gradients: ShardedGradients, options: dict[str, Any]) -> None:
+    def _shard(self, model: nn.Module, name: str, options: dict[str, Any]) -> list[tuple[Any, str, Any]]:
         classes = options.pop("shard", None)
         if classes is not None:
             classes = (classes,) if isinstance(classes, type) else tuple(classes)
@@ -106,6 +111,7 @@ class Sharded(Strategy):
         options.setdefault("reshard_after_forward", True)
         paths = {module: path for path, module in model.named_modules(prefix=name)}
         taken: set[tuple[nn.Module, str]] = set()
+        units = []
         for unit in [*blocks_of(model, classes), model]:
             places = [(module, key) for module in unit.modules() for key, _ in module.named_parameters(recurse=False)]
             places = [place for place in places if place not in taken]
@@ -113,7 +119,8 @@ class Sharded(Strategy):
             sharded: Any = fully_shard(unit, **options)
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
-            gradients.guard(sharded, paths[unit], places)
+            units.append((sharded, paths[unit], places))
+        return units
 
     def _peers(self) -> Workers:
         return self.workers
