@@ -25,7 +25,7 @@ def kernels() -> dict[str, Kernel]:
     fp32, state, int8 = Plain(torch.float32), Plain(torch.float32, flush=True), (Block(True), Block(False))
 
     def adam(first: Format, second: Format, weight: Format = fp32, grad: Format = fp32) -> Kernel:
-        return Kernel(rules.adam, (("weight", weight), ("exp_avg", first), ("exp_avg_sq", second), ("grad", grad)))
+        return Kernel(rules.adamw, (("weight", weight), ("exp_avg", first), ("exp_avg_sq", second), ("grad", grad)))
 
     return {
         "SGD with momentum, fp32": Kernel(rules.sgd, (("weight", fp32), ("momentum_buffer", state), ("grad", fp32))),
@@ -50,7 +50,7 @@ def inspect(kernel: Kernel, capability: int) -> tuple[str, str, str]:
         )
     instructions = re.findall(r"/\*[0-9a-f]{4}\*/\s+(.*);", assembly)
     wide = [place for place, text in enumerate(instructions) if re.search(r"(LDG|STG)\S*\.128", text)]
-    count = f"{(wide[-1] - wide[0] + 1) / (code.tiles * code.width):.0f}"
+    count = f"{(wide[-1] - wide[0] + 1) / (code.tiles * code.width):.1f}"
     registers, spilled = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
     return count, registers, spilled
 

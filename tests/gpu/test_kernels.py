@@ -40,6 +40,7 @@ def test_a_skipped_step_changes_nothing(name):
         cases.check_numbers_in_tensors,
         cases.check_many_tensors,
         cases.check_shards,
+        partial(cases.check_range_of_quick_arithmetic, rows=32 * 1024),
         cases.check_conversion_on_load,
     ],
 )

@@ -129,6 +129,22 @@ def check_extreme_values(name, device):
     torch.testing.assert_close([param.cpu() for param in ours.params], reference.params, rtol=0, atol=0, equal_nan=True)
 
 
+def check_range_of_quick_arithmetic(device, rows=32):
+    """Chunks whose moments lie inside the range of `gpu_quick`, at its ends, and beyond them."""
+    exponents = [-66, -62, -50, -46, -44, -20, 0, 14, 16, 18, 30, 62]
+    for eps in (1e-8, 1e-35):
+        make = partial(AdamW, state_dtype=INT8, lr=1.0, eps=eps)
+        ours, reference = build(make, F32, device, [(rows, 64)] * len(exponents))
+        for optimizer in (ours, reference):
+            for param, exponent in zip(optimizer.params, exponents, strict=True):
+                grad = (torch.rand(rows, 64, generator=torch.Generator().manual_seed(exponent)) + 1) * 2.0**exponent
+                grad[0], grad[1] = 0, -grad[1]
+                param.grad = placed(grad, param.device)
+                param.detach().zero_()
+            optimizer.step()
+        assert_same_bytes(ours, reference)
+
+
 def check_skipping(name, device):
     ours, reference = build(*CASES[name], device, [(33, 64)])
     for optimizer in (ours, reference):

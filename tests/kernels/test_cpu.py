@@ -78,6 +78,24 @@ def test_narrower_vectors_give_the_same_bytes(processor, monkeypatch):
     assert [snapshot(train(build(*case), 2)) for case in cases] == expected
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86 processors")
+@pytest.mark.parametrize(("capability", "name"), [("", "AVX-512"), ("avx2", "AVX2")])
+def test_torchs_variable_holds_the_kernels_to_avx2(capability, name, monkeypatch):
+    features = llvm.FeatureMap(dict.fromkeys(["avx2", "f16c", "avx512f", "avx512bw", "avx512vl"], True))
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", capability)
+    monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "icelake-server")
+    monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: features)
+    monkeypatch.setattr(cpu_compiler, "_processor", cpu_compiler._processor.__wrapped__)
+    assembly = cpu_compiler._machine().emit_assembly(llvm.parse_assembly(cpu_loops.source(leanest_kernel())))
+    assert cpu_compiler.instruction_set() == name
+    assert ("zmm" in assembly) == (name == "AVX-512") and "ymm" in assembly
+
+
+def leanest_kernel():
+    operands = {"weight": Split(torch.bfloat16, torch.int8), "exp_avg": Block(True), "exp_avg_sq": Block(False)}
+    return Kernel(rules.adamw, (*operands.items(), ("grad", Half(torch.bfloat16))))
+
+
 def test_the_code_is_vectorised_for_arm():
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -85,9 +103,7 @@ def test_the_code_is_vectorised_for_arm():
         machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
     except RuntimeError:
         pytest.skip("this llvmlite has no Arm back end")
-    operands = {"weight": Split(torch.bfloat16, torch.int8), "exp_avg": Block(True), "exp_avg_sq": Block(False)}
-    kernel = Kernel(rules.adam, (*operands.items(), ("grad", Half(torch.bfloat16))))
-    lines = machine.emit_assembly(llvm.parse_assembly(cpu_loops.source(kernel))).splitlines()
+    lines = machine.emit_assembly(llvm.parse_assembly(cpu_loops.source(leanest_kernel()))).splitlines()
     assert sum("fsqrt" in line and ".4s" in line for line in lines) == BLOCK // 4
 
 

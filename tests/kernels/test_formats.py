@@ -61,6 +61,29 @@ def test_rounding_is_unbiased_and_goes_to_a_neighbour(format, value):
         assert abs(rounded.mean() - values[0, 0]) <= 0.01 * (high - low)
 
 
+@pytest.mark.parametrize("distance", [1, 768, 4096])
+def test_draws_are_independent_between_steps_and_between_any_two_elements(distance):
+    halfway = torch.full((1, distance + 1), 1 + 2.0**-8)
+    kernel = Kernel(rules.convert, (("target", Half(torch.bfloat16)), ("source", FP32)))
+    tensors, draws = [halfway.bfloat16(), halfway], []
+    plan = Plan([Job(kernel, [0, 1])], tensors)
+    for salt in range(4000):
+        plan.run(tensors, {"factor": 1, "salt": salt})
+        draws.append([1.0 if tensors[0][0, place] > 1 else -1.0 for place in (0, distance)])
+    first, second = torch.tensor(draws).t()
+    # Four standard deviations.
+    for products in first, second, first * second, first[1:] * first[:-1], second[1:] * first[:-1]:
+        assert products.mean().abs() < 4 / 4000**0.5
+
+
+@pytest.mark.parametrize("format", EVERY_FORMAT, ids=repr)
+def test_a_nan_stays_whatever_its_bits(format):
+    patterns = torch.tensor([0x7FC00000, 0x7FFFFFFF, -1, -(1 << 16), -(1 << 22)], dtype=torch.int32)
+    values = patterns.view(torch.float32)[:, None].repeat(1, 100)
+    for mixed in values, values.t().contiguous():
+        assert round_trip(mixed, format).isnan().all()
+
+
 @pytest.mark.parametrize(("signed", "lost"), [(True, lambda x: x == 0), (False, lambda x: (x > 0) & (x < 1e-9))])
 def test_a_block_keeps_its_range_and_its_neighbours_keep_theirs(signed, lost):
     kept = 2.0**-15 if signed else 2.0**-31

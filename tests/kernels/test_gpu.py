@@ -69,6 +69,26 @@ def test_a_skipped_step_changes_nothing(interpreter, name):
     interpreter(cases.check_skipping, name, "cpu")
 
 
+def chunks_done_quickly(check):
+    from samestep.kernels import gpu_compiler, gpu_quick
+
+    verdicts, all_in_range = [], gpu_quick.all_in_range
+    gpu_quick.all_in_range = lambda *args: verdicts.append(all_in_range(*args)) or verdicts[-1]
+    gpu_compiler.functions.cache_clear()
+    try:
+        check("cpu")
+    finally:
+        gpu_quick.all_in_range = all_in_range
+        gpu_compiler.functions.cache_clear()
+    return [bool(verdict.handle.data) for verdict in verdicts]
+
+
+def test_a_chunk_out_of_the_quick_range_is_done_again_the_ordinary_way(interpreter):
+    # The second moment is a thousandth of the squared gradient, and must lie between 2⁻¹⁰⁰ and 2²⁴.
+    expected = [False] * 4 + [True] * 4 + [False] * 4
+    assert interpreter(chunks_done_quickly, cases.check_range_of_quick_arithmetic)[:12] == expected
+
+
 def test_hyperparameters_may_be_tensors_of_any_type(interpreter):
     interpreter(cases.check_numbers_in_tensors, "cpu")
 

@@ -1,12 +1,14 @@
 """Compiles what real steps would launch, for GPUs that need not be there, and reads the result."""
 
 import re
+import subprocess
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from samestep.kernels import formats, rules
+from samestep.kernels import bands, formats, rules
+from samestep.kernels.gpu_code import THREADS
 from samestep.kernels.norm import sum_of_squares
 from samestep.optim import SGD, AdamW, muon, shampoo
 from tests.kernels import gpu_cases as cases
@@ -15,7 +17,7 @@ triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from samestep.kernels import gpu, gpu_compiler  # noqa: E402
+from samestep.kernels import gpu, gpu_compiler, gpu_quick  # noqa: E402
 
 CODES = {}
 """By the id of their `update`. Plans, and so launches, outlive the test that made them."""
@@ -44,7 +46,7 @@ def compile_for(monkeypatch):
         monkeypatch.setattr(triton.runtime.driver, "_active", driver)
         monkeypatch.setattr(triton.JITFunction, "run", compile_only)
         monkeypatch.setattr(gpu, "functions", functions)
-        monkeypatch.setattr(gpu, "INTERPRETED", True)
+        monkeypatch.setattr(gpu_compiler, "INTERPRETED", True)
         return launched
 
     return start
@@ -57,8 +59,7 @@ def step(make, dtype):
     return optimizer
 
 
-def measure_and_convert():
-    sum_of_squares([torch.ones(5)], "triton")
+def convert():
     param = torch.nn.Parameter(torch.ones(2, 64))
     param.grad = torch.ones(2, 64)
     source = torch.optim.SGD([param], momentum=0.9)
@@ -67,10 +68,10 @@ def measure_and_convert():
 
 
 def run_case(name):
-    step(*cases.CASES[name]) if name in cases.CASES else measure_and_convert()
+    step(*cases.CASES[name]) if name in cases.CASES else convert()
 
 
-NAMES = [*cases.CASES, "norm-and-conversion"]
+NAMES = [*cases.CASES, "conversion"]
 
 
 def accesses(ptx, instruction, width):
@@ -94,9 +95,37 @@ def test_aligned_chunks_move_128_bits_at_a_time_and_the_arithmetic_is_exact(comp
             assert accesses(ptx, instruction, r"v4\.b32|v2\.b64") == code.tiles * sizes.count(16)
             assert accesses(ptx, instruction, r"v2\.b32|v4\.b16") == code.tiles * sizes.count(8)
         assert accesses(ptx, "ld", r"v4\.b32|v2\.b64")
+        for refinement in gpu_quick.ROOT, gpu_quick.QUOTIENT:
+            ptx = re.sub(re.sub(r"\\\$\d", r"%\\w+", re.escape(refinement)), "", ptx)
         assert not re.findall(r"\b(?:fma|mad)\.\S*f32|\S*\.(?:approx|ftz|full)\b", ptx)
         # Without a rounding mode the assembler is free to fuse.
         assert not re.findall(r"\b(?:add|sub|mul)\.f32", ptx)
+
+
+def assembly(compiled, tmp_path):
+    (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+    command = [triton.knobs.nvidia.nvdisasm.path, "-c", tmp_path / "kernel.cubin"]
+    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return re.findall(r"/\*[0-9a-f]{4}\*/\s+(.*);", text)
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.7."), reason="another compiler has another count")
+def test_the_leanest_kernel_takes_at_most_80_instructions_for_each_element(compile_for, tmp_path):
+    launched = compile_for(90)
+    run_case("adamw-lean")
+    code, compiled = launched[-1]
+    accesses = [
+        place for place, text in enumerate(assembly(compiled, tmp_path)) if re.search(r"(LD|ST)G\S*\.128", text)
+    ]
+    assert 40 < (accesses[-1] - accesses[0] + 1) / (code.tiles * code.width) <= 80
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_norm_reads_128_bits_at_a_time(compile_for, dtype):
+    launched = compile_for(90)
+    sum_of_squares([torch.ones(5, dtype=dtype)], "triton")
+    ((_, compiled),) = launched
+    assert accesses(compiled.asm["ptx"], "ld", r"v4\.b32|v2\.b64") == bands.PIECE * dtype.itemsize // 16 // THREADS
 
 
 def test_the_cases_cover_every_rule_and_format(compile_for):

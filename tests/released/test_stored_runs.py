@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from samestep import cli
+from tests.released.rounding import rounding_as_released
 from tests.released.stored_runs import LAST, RUNS, STOPPED_AT, STORED, train
 
 # A run of separate models needs the workers that wrote it.
@@ -16,7 +17,7 @@ CASES = [(name, workers) for workers in (1, 2, 3) for name in RUNS if name != "s
 
 
 def resume(name, directory, **options):
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, rounding_as_released():
         warnings.simplefilter("always", UserWarning)
         return *train(name, directory, LAST, **options), [str(each.message) for each in caught]
 

@@ -5,86 +5,41 @@ fast-math and no fused multiply-add, and a short block goes through the same ins
 an element's result depends on nothing but its inputs.
 """
 
-import struct
+from itertools import product
 
-import numpy as np
-
+from samestep.kernels.cpu_vectors import SCALAR, Section, integers, literal
 from samestep.kernels.formats import BLOCK
 from samestep.kernels.graph import Level, Node, trace
 from samestep.kernels.kernel import Kernel
 
-LANES = 16
-PREFETCH = 256
-"""How many elements ahead to ask for. The hardware's own prefetcher stops at the end of each page."""
-
-_SCALAR = {"f32": "float", "f64": "double", "i32": "i32", "bool": "i1"}
 _STORED = {4: "float", 2: "i16", 1: "i8"}
-_FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "ne": "fcmp une"}
-_FLOAT_OPS |= {op: f"fcmp o{op}" for op in ("lt", "le", "gt", "ge")}
-_INT_OPS = {op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")} | {"shr": "ashr", "ne": "icmp ne"}
-_INT_OPS |= {op: f"icmp s{op}" for op in ("lt", "le", "gt", "ge")}
-_CASTS = {"to_bits": "bitcast", "from_bits": "bitcast", "narrow": "fptrunc"}
-
-
-def _vector(scalar: str) -> str:
-    return f"<{LANES} x {scalar}>"
-
-
-_INTS, DOUBLES = _vector("i32"), _vector("double")
 
 
 def unit(kernel: Kernel) -> int:
     """The elements of one turn of the inner loop. Chunks are counted in these."""
-    return BLOCK if kernel.blocked else LANES
-
-
-class _Section:
-    """Straight-line code. Each method adds instructions and returns the result's name."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._lines: list[str] = []
-
-    def __str__(self) -> str:
-        return "\n  ".join(self._lines)
-
-    def do(self, instruction: str) -> None:
-        self._lines.append(instruction)
-
-    def let(self, instruction: str) -> str:
-        name = f"%{self._name}.{len(self._lines)}"
-        self.do(f"{name} = {instruction}")
-        return name
-
-    def at(self, type: str, base: str, index: int | str) -> str:
-        return self.let(f"getelementptr {type}, ptr {base}, i64 {index}")
-
-    def read(self, type: str, base: str, index: int | str) -> str:
-        return self.let(f"load {type}, ptr {self.at(type, base, index)}")
-
-    def prefetch(self, pointer: str) -> None:
-        self.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 3, i32 1)")
-
-    def splat(self, type: str, scalar: str) -> str:
-        vector = _vector(type)
-        first = self.let(f"insertelement {vector} poison, {type} {scalar}, i64 0")
-        return self.let(f"shufflevector {vector} {first}, {vector} poison, {_INTS} zeroinitializer")
+    return BLOCK if kernel.blocked else 16
 
 
 class Code:
-    """What goes inside the loops of `cpu_loops`, with each instruction in the outermost one that can hold it."""
+    """What goes inside the loops of `cpu_loops`, with each instruction in the outermost one that can hold it.
+
+    A turn has one or two *parts*, each a vector of `lanes` elements.
+    """
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.graph, self.unit = kernel, trace(kernel), unit(kernel)
-        self.parts = range(self.unit // LANES)
-        self.entry, self.tensor, self.segment = _Section("entry"), _Section("tensor"), _Section("segment")
-        self.copy_in, self.body, self.copy_out = _Section("in"), _Section("body"), _Section("out")
+        self.lanes = min(self.unit, 32)
+        self._parts, self._nodes = range(self.unit // self.lanes), self.graph.nodes()
+        self._loads = {node.value: node for node in self._nodes if node.op == "load"}
+        # float32 memory and the float16 instructions have their elements in order.
+        ends = [*self._loads.values(), *self.graph.stores.values()]
+        in_order = any(node.type == "f32" for node in ends) or any(node.op == "from_float16" for node in self._nodes)
+        self.entry, self.tensor, self.segment, self.copy_in, self.body, self.copy_out = (
+            Section(name, self.lanes, in_order=in_order) for name in ("entry", "tensor", "segment", "in", "body", "out")
+        )
         self._scalars: dict[Node, str] = {}
         self._vectors: dict[tuple[Node, int], str] = {}
-        loaded = {node.value for node in self.graph.nodes() if node.op == "load"}
-        self._pointers = {column: self._pointer(column) for column in sorted(loaded | set(self.graph.stores))}
-        valid = self.segment.splat("i32", self.segment.let("trunc i64 %valid to i32"))
-        self._masks = [self.segment.let(f"icmp slt {_INTS} {_lane_numbers(part)}, {valid}") for part in self.parts]
+        self._pointers = {column: self._pointer(column) for column in sorted({*self._loads, *self.graph.stores})}
         self._write_body()
 
     def _stored_type(self, column: int) -> str:
@@ -106,9 +61,10 @@ class Code:
         self.copy_in.do(f"call void @llvm.memcpy.p0.p0.i64(ptr {padded}, ptr {real}, i64 {size}, i1 false)")
         if column in self.graph.stores:
             self.copy_out.do(f"call void @llvm.memcpy.p0.p0.i64(ptr {real}, ptr {padded}, i64 {size}, i1 false)")
-        pointer = self.body.at(type, self.segment.let(f"select i1 %short, ptr {padded}, ptr {real}"), "%element")
-        for ahead in range(PREFETCH, PREFETCH + self.unit, 64 // part.dtype.itemsize):
-            self.body.prefetch(self.body.at(type, pointer, ahead))
+        start = self.segment.let(f"select i1 %short, ptr {padded}, ptr {real}")
+        pointer, ahead = self.body.at(type, start, "%element"), self.body.at(type, start, "%element_ahead")
+        for line in range(0, self.unit * part.dtype.itemsize, 64):
+            self.body.prefetch(self.body.at("i8", ahead, line))
         return pointer
 
     def _scalar(self, node: Node) -> str:
@@ -120,7 +76,7 @@ class Code:
         code = self.tensor
         match node.op:
             case "constant":
-                return _literal(node)
+                return literal(node)
             case "number":
                 return code.read("double", "%numbers", self.graph.numbers.index(node.value))
             case "taken":
@@ -132,7 +88,7 @@ class Code:
                 return code.let(f"trunc i64 {code.read('i64', '%extent', 3)} to i32")
             case "to_int":
                 return code.let(f"trunc i64 {code.let(f'fptosi double {self._scalar(node.args[0])} to i64')} to i32")
-        return code.let(_instruction(node, [self._scalar(arg) for arg in node.args], vector=False))
+        return code.apply(node, [self._scalar(arg) for arg in node.args], vector=False)
 
     def _value(self, node: Node, part: int) -> str:
         key = node, part if node.level == Level.ELEMENT else 0
@@ -141,70 +97,92 @@ class Code:
         return self._vectors[key]
 
     def _new_value(self, node: Node, part: int) -> str:
-        code = self.body
+        code, vector = self.body, self.body.vector
         if node.op == "constant":
-            return f"splat ({_SCALAR[node.type]} {_literal(node)})"
+            return f"splat ({SCALAR[node.type]} {literal(node)})"
         if node.level == Level.TENSOR:
-            return self.tensor.splat(_SCALAR[node.type], self._scalar(node))
+            return self.tensor.splat(SCALAR[node.type], self._scalar(node))
+        if node.op == "block_max":
+            return code.largest([self._unpadded(node.args[0], each) for each in self._parts])
+        args = [self._value(arg, part) for arg in node.args]
         match node.op:
             case "load":
                 type, pointer = self._stored_type(node.value), self._pointers[node.value]
                 if node.level == Level.BLOCK:
-                    return code.splat("i32", code.let(f"sext {type} {code.read(type, pointer, 0)} to i32"))
-                value = code.let(f"load {_vector(type)}, ptr {code.at(type, pointer, part * LANES)}, align 1")
-                return value if type == "float" else code.let(f"sext {_vector(type)} {value} to {_INTS}")
-            case "index":
-                return code.let(f"add {_INTS} {code.splat('i32', '%index')}, {_lane_numbers(part)}")
-            case "block_max":
-                largest = "zeroinitializer"
-                for each in self.parts:
-                    value = self._unpadded(node.args[0], each)
-                    largest = code.let(f"call {_INTS} @llvm.smax.v{LANES}i32({_INTS} {largest}, {_INTS} {value})")
-                return code.splat("i32", code.let(f"call i32 @llvm.vector.reduce.smax.v{LANES}i32({_INTS} {largest})"))
-        return code.let(_instruction(node, [self._value(arg, part) for arg in node.args], vector=True))
+                    return code.splat(type, code.read(type, pointer, 0))
+                value = code.let(f"load {vector(type)}, ptr {code.at(type, pointer, part * self.lanes)}, align 1")
+                return code.let(f"sext {vector(type)} {value} to {vector('i16')}") if type == "i8" else value
+            case "ramp":
+                first, slope = map(self._scalar, node.args)
+                places = integers(part * self.lanes + element for element in code.elements)
+                rises = self.tensor.let(f"mul {vector('i32')} {args[1]}, {places}")
+                start = code.let(f"add i32 {first}, {code.let(f'mul i32 {slope}, %index')}")
+                return code.let(f"add {vector('i32')} {code.splat('i32', start)}, {rises}")
+            case "high" | "low":
+                return code.half(args[0], high=node.op == "high")
+            case "widen":
+                return code.widened(args[0])
+            case "extend":
+                return code.extended(args[0])
+            case "from_float16":
+                halves = code.let(f"bitcast {vector('i16')} {args[0]} to {vector('half')}")
+                return code.let(f"fpext {vector('half')} {halves} to {vector('float')}")
+        return code.apply(node, args, vector=True)
 
     def _unpadded(self, node: Node, part: int) -> str:
-        type, value = _vector(_SCALAR[node.type]), self._value(node, part)
-        return self.body.let(f"select {_vector('i1')} {self._masks[part]}, {type} {value}, {type} zeroinitializer")
+        """The value, with 0 in the lanes beyond the end of a short block."""
+        code, vector = self.segment, self.segment.vector
+        lane, elements = ("i16", [*range(self.lanes)]) if node.type == "i16" else ("i32", code.elements)
+        places = integers((part * self.lanes + element for element in elements), lane)
+        valid = code.splat(lane, code.let(f"trunc i64 %valid to {lane}"))
+        exists = code.let(f"icmp slt {vector(lane)} {places}, {valid}")
+        type, value = vector(SCALAR[node.type]), self._value(node, part)
+        return self.body.let(f"select {vector('i1')} {exists}, {type} {value}, {type} zeroinitializer")
 
     def _write_body(self) -> None:
-        """One turn, a vector at a time so that few values are live. It ends with each sum in `%sum_after.N`."""
-        code, stores = self.body, self.graph.stores
+        """One turn. It ends with each sum in `%sum_after.N`.
+
+        A value's *stage* is the number of roots and divisions that it waits for. The second part runs a stage behind
+        the first, which gives the processor other work meanwhile. What needs a block's maxima comes last.
+        """
+        slow = [node for node in self._nodes if node.op in ("sqrt", "div") and node.level == Level.ELEMENT]
+        stage: dict[Node, int] = {}
+        last: set[Node] = set()
+        for node in self._nodes:
+            stage[node] = max((stage[arg] + (arg in slow) for arg in node.args), default=0)
+            if node.op == "block_max" or last.intersection(node.args):
+                last.add(node)
+        needed_last = [arg for node in self._nodes if node in last for arg in node.args if arg not in last]
+
+        code, doubles = self.body, self.body.vector("double")
         sums = [f"%sum_before.{n}" for n in range(len(self.graph.sums))]
-        for part in self.parts:
+        work = product(self._parts, range(max(stage.values()) + 1))
+        for part, now in sorted(work, key=lambda pair: (sum(pair), pair)):
+            for node in (*slow, *needed_last):
+                if stage[node] == now:
+                    self._value(node, part)
+            for column, node in self.graph.stores.items():
+                if stage[node] == now and node not in last:
+                    self._store(column, part)
             for n, node in enumerate(self.graph.sums):
-                wide = code.let(f"fpext {_vector('float')} {self._unpadded(node, part)} to {DOUBLES}")
-                sums[n] = code.let(f"fadd {DOUBLES} {sums[n]}, {code.let(f'fmul {DOUBLES} {wide}, {wide}')}")
-            for column, value in {column: self._value(node, part) for column, node in stores.items()}.items():
-                type, pointer = self._stored_type(column), self._pointers[column]
-                if type != "float":
-                    value = code.let(f"trunc {_INTS} {value} to {_vector(type)}")
-                if not self.kernel.columns[column].per_block:
-                    code.do(f"store {_vector(type)} {value}, ptr {code.at(type, pointer, part * LANES)}, align 1")
-                elif part == self.parts[-1]:
-                    code.do(f"store {type} {code.let(f'extractelement {_vector(type)} {value}, i64 0')}, ptr {pointer}")
+                if stage[node] == now:
+                    wide = code.let(f"fpext {code.vector('float')} {self._unpadded(node, part)} to {doubles}")
+                    sums[n] = code.let(f"fadd {doubles} {sums[n]}, {code.let(f'fmul {doubles} {wide}, {wide}')}")
+        for part, (column, node) in product(self._parts, self.graph.stores.items()):
+            if node in last:
+                self._store(column, part)
         for n, total in enumerate(sums):
-            code.do(f"%sum_after.{n} = bitcast {DOUBLES} {total} to {DOUBLES}")
+            code.do(f"%sum_after.{n} = bitcast {doubles} {total} to {doubles}")
 
-
-def _lane_numbers(part: int) -> str:
-    return "<" + ", ".join(f"i32 {part * LANES + lane}" for lane in range(LANES)) + ">"
-
-
-def _literal(node: Node) -> str:
-    if node.type == "i32":
-        return str(node.value)
-    return "0x" + struct.pack(">d", np.float32(node.value) if node.type == "f32" else node.value).hex()
-
-
-def _instruction(node: Node, args: list[str], *, vector: bool) -> str:
-    result, *types = (_vector(_SCALAR[each.type]) if vector else _SCALAR[each.type] for each in (node, *node.args))
-    typed = ", ".join(f"{type} {arg}" for type, arg in zip(types, args, strict=True))
-    if node.op == "where":
-        return f"select {typed}"
-    if node.op in _CASTS:
-        return f"{_CASTS[node.op]} {typed} to {result}"
-    if node.op in ("sqrt", "pow"):
-        return f"call {result} @llvm.{node.op}.{f'v{LANES}' if vector else ''}{node.type}({typed})"
-    opcode = (_FLOAT_OPS if node.args[0].type in ("f32", "f64") else _INT_OPS)[node.op]
-    return f"{opcode} {types[0]} {', '.join(args)}"
+    def _store(self, column: int, part: int) -> None:
+        code, type, pointer = self.body, self._stored_type(column), self._pointers[column]
+        # Every load must see the values from before any store, even if two columns are the same memory.
+        for load in self._loads.values():
+            self._value(load, part)
+        value, vector = self._value(self.graph.stores[column], part), code.vector(type)
+        if type == "i8":
+            value = code.let(f"trunc {code.vector('i16')} {value} to {vector}")
+        if not self.kernel.columns[column].per_block:
+            code.do(f"store {vector} {value}, ptr {code.at(type, pointer, part * self.lanes)}, align 1")
+        elif part == self._parts[-1]:
+            code.do(f"store {type} {code.let(f'extractelement {vector} {value}, i64 0')}, ptr {pointer}")

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import hashlib
 import os
+import re
 import tempfile
 import threading
 from collections.abc import Callable
@@ -34,6 +35,9 @@ def _processor() -> tuple[str, str]:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system; the name then implies them.
         features = ""
+    # The variable by which torch's own kernels are held to AVX2.
+    if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2":
+        features = re.sub(r"\+(?=avx512|avx10|evex|amx)", "-", features)
     return llvm.get_host_cpu_name(), features
 
 
@@ -70,22 +74,35 @@ def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "samestep")
 
 
-def _object_code(source: str) -> bytes:
-    key = repr((source, llvm.get_process_triple(), _processor(), llvm.llvm_version_info))
-    path = cache_directory() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
+def _path(key: object) -> Path:
+    text = repr((key, llvm.get_process_triple(), _processor(), llvm.llvm_version_info))
+    return cache_directory() / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.kernel"
+
+
+def recall(key: object) -> bytes | None:
+    """What was kept under this key for this processor."""
     with contextlib.suppress(OSError):
-        stored = path.read_bytes()
+        stored = _path(key).read_bytes()
         # A file cut short by a crash or a full disk must not be run.
         if hashlib.sha256(stored[_DIGEST_SIZE:]).digest() == stored[:_DIGEST_SIZE]:
             return stored[_DIGEST_SIZE:]
-    code = _compile(source)
-    # With nowhere to write, each process compiles for itself.
+    return None
+
+
+def keep(key: object, content: bytes) -> None:
+    """With nowhere to write, each process does the work for itself."""
+    path = _path(key)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as directory:
             draft = Path(directory, path.name)
-            draft.write_bytes(hashlib.sha256(code).digest() + code)
+            draft.write_bytes(hashlib.sha256(content).digest() + content)
             draft.replace(path)
+
+
+def _object_code(source: str) -> bytes:
+    if (code := recall(source)) is None:
+        keep(source, code := _compile(source))
     return code
 
 
@@ -93,6 +110,7 @@ class Library:
     """Loaded code, whose functions each take one pointer. It stays loaded until the process ends."""
 
     def __init__(self, source: str) -> None:
+        self.source = source
         with _lock:
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(source)))

@@ -1,15 +1,18 @@
 """The loops of a CPU kernel, in LLVM's language: over chunks, the rows of a chunk, and the blocks of a row."""
 
-from samestep.kernels.cpu_code import DOUBLES, LANES, Code
+from samestep.kernels.cpu_code import Code
 from samestep.kernels.cpu_compiler import ATTRIBUTES
 from samestep.kernels.kernel import Kernel
 
-STRANDS = 3
-"""Places of a chunk that are worked on together. A core gets more bandwidth the more streams its prefetcher follows."""
-SHORTEST_STRAND = 4096
+STRANDS = 6
+"""A long segment is always cut into this many, each with sums of its own. So a tuning, which says how many of them are
+worked on together, cannot change the order of any addition."""
+SHORTEST_STRAND = 2048
+VISIT = 128
+"""Elements of one strand that are done before the next has its turn."""
 
 TABLES = ("chunks", "addresses", "extents", "numbers", "taken", "partial_sums", "sums")
-"""Both functions take one array of int64: the next chunk to work on, the number of chunks, then these addresses."""
+"""Both functions take one array of int64: the next chunk, the one to stop at, a `Tuning`, then these addresses."""
 
 
 def source(kernel: Kernel) -> str:
@@ -22,15 +25,13 @@ def _for_sums(kernel: Kernel, text: str) -> str:
 
 
 def _header() -> str:
-    tables = "".join(
+    fields = {"chunk_count": "i64", "together": "i64", "prefetch": "i64"} | dict.fromkeys(TABLES, "ptr")
+    return "".join(
         f"""
   %{name}_at = getelementptr i64, ptr %header, i64 {place}
-  %{name} = load ptr, ptr %{name}_at"""
-        for place, name in enumerate(TABLES, 2)
+  %{name} = load {type}, ptr %{name}_at"""
+        for place, (name, type) in enumerate(fields.items(), 1)
     )
-    return f"""
-  %chunk_count_at = getelementptr i64, ptr %header, i64 1
-  %chunk_count = load i64, ptr %chunk_count_at{tables}"""
 
 
 def _chunk(kernel: Kernel) -> str:
@@ -48,16 +49,31 @@ def _chunk(kernel: Kernel) -> str:
 
 def _run(kernel: Kernel) -> str:
     code = Code(kernel)
-    carry = f"\n  %sum_carried.# = phi {DOUBLES} [zeroinitializer, %chunk_start], [%sum_after.#, %segment_end]"
-    accumulate = f"\n  %sum_before.# = phi {DOUBLES} [%sum_carried.#, %turns], [%sum_after.#, %turn_start]"
-    store = f"""
-  %total.# = call double @llvm.vector.reduce.fadd.v{LANES}f64(double 0.0, {DOUBLES} %sum_carried.#)
+    doubles = code.body.vector("double")
+    visit, slots = VISIT // code.unit, f"[{STRANDS + 1} x {doubles}]"
+    allocate = f"\n  %strand_sums.# = alloca {slots}, align 64"
+    clear = (
+        f"\n  call void @llvm.memset.p0.i64(ptr %strand_sums.#, i8 0, i64 {(STRANDS + 1) * code.lanes * 8}, i1 false)"
+    )
+    fetch = f"""
+  %strand_sum_at.# = getelementptr {doubles}, ptr %strand_sums.#, i64 %strand
+  %strand_sum.# = load {doubles}, ptr %strand_sum_at.#, align 64"""
+    accumulate = f"\n  %sum_before.# = phi {doubles} [%strand_sum.#, %visit_start], [%sum_after.#, %turn_start]"
+    put_back = f"\n  store {doubles} %sum_after.#, ptr %strand_sum_at.#, align 64"
+    store = ""
+    for strand in range(STRANDS + 1):
+        store += f"""
+  %one_at.{strand}.# = getelementptr {doubles}, ptr %strand_sums.#, i64 {strand}
+  %one.{strand}.# = load {doubles}, ptr %one_at.{strand}.#, align 64
+  %up_to.{strand}.# = fadd {doubles} {f"%up_to.{strand - 1}.#" if strand else "zeroinitializer"}, %one.{strand}.#"""
+    store += f"""
+  %total.# = call double @llvm.vector.reduce.fadd.v{code.lanes}f64(double 0.0, {doubles} %up_to.{STRANDS}.#)
   %total_at.# = getelementptr double, ptr %chunk_sums, i64 #
   store double %total.#, ptr %total_at.#"""
     return f"""
 define void @run(ptr %header) #0 {{
 start:{_header()}
-  {code.entry}
+  {code.entry}{_for_sums(kernel, allocate)}
   br label %take_chunk
 
 take_chunk:
@@ -74,11 +90,11 @@ chunk_start:{_chunk(kernel)}
   %whole_blocks = udiv i64 %row_length, {code.unit}
   %rounded_up = add i64 %row_length, {code.unit - 1}
   %row_blocks = udiv i64 %rounded_up, {code.unit}
-  {code.tensor}
+  {code.tensor}{_for_sums(kernel, clear)}
   br label %next_segment
 
 next_segment:
-  %block = phi i64 [%first, %chunk_start], [%next_block, %segment_end]{_for_sums(kernel, carry)}
+  %block = phi i64 [%first, %chunk_start], [%next_block, %segment_end]
   %blocks_left = sub i64 %last, %block
   %chunk_over = icmp eq i64 %blocks_left, 0
   br i1 %chunk_over, label %chunk_end, label %segment_start
@@ -104,29 +120,50 @@ copy_in:
   {code.copy_in}
   br label %turns
 
-; A long segment is cut into strands, which the turns visit in rotation. What is left over comes last.
+; Strands are visited in rotation, `together` at a time. What is left over, which is never nothing, is one more strand.
 turns:
-  %long = icmp uge i64 %turn_count, {SHORTEST_STRAND * STRANDS // code.unit}
-  %even_share = udiv i64 %turn_count, {STRANDS}
+  %long = icmp ugt i64 %turn_count, {SHORTEST_STRAND * STRANDS // code.unit}
+  %all_but_one = sub i64 %turn_count, 1
+  %visits = udiv i64 %all_but_one, {STRANDS * visit}
+  %even_share = mul i64 %visits, {visit}
   %strand_length = select i1 %long, i64 %even_share, i64 0
-  %woven_turns = mul i64 %strand_length, {STRANDS}
+  %first_strand = select i1 %long, i64 0, i64 {STRANDS}
+  br label %visit_start
+
+visit_start:
+  %group = phi i64 [%first_strand, %turns], [%next_group, %visit_end]
+  %member = phi i64 [0, %turns], [%next_member, %visit_end]
+  %along = phi i64 [0, %turns], [%next_along, %visit_end]
+  %strand = add i64 %group, %member
+  %strand_start = mul i64 %strand, %strand_length
+  %first_place = add i64 %strand_start, %along
+  %left_over = icmp eq i64 %group, {STRANDS}
+  %visit_stop = add i64 %first_place, {visit}
+  %stop = select i1 %left_over, i64 %turn_count, i64 %visit_stop{_for_sums(kernel, fetch)}
   br label %turn_start
 
 turn_start:
-  %turn = phi i64 [0, %turns], [%next_turn, %turn_start]{_for_sums(kernel, accumulate)}
-  %strand = urem i64 %turn, {STRANDS}
-  %along_strand = udiv i64 %turn, {STRANDS}
-  %strand_start = mul i64 %strand, %strand_length
-  %woven_place = add i64 %strand_start, %along_strand
-  %woven = icmp ult i64 %turn, %woven_turns
-  %place = select i1 %woven, i64 %woven_place, i64 %turn
+  %place = phi i64 [%first_place, %visit_start], [%next_place, %turn_start]{_for_sums(kernel, accumulate)}
   %element = mul i64 %place, {code.unit}
+  %element_ahead = add i64 %element, %prefetch
   %wide_index = add i64 %first_index, %element
   %index = trunc i64 %wide_index to i32
   {code.body}
-  %next_turn = add nuw nsw i64 %turn, 1
-  %turns_left = icmp ne i64 %next_turn, %turn_count
-  br i1 %turns_left, label %turn_start, label %turns_end
+  %next_place = add nuw nsw i64 %place, 1
+  %turns_left = icmp ne i64 %next_place, %stop
+  br i1 %turns_left, label %turn_start, label %visit_end
+
+visit_end:{_for_sums(kernel, put_back)}
+  %member_after = add i64 %member, 1
+  %round_over = icmp eq i64 %member_after, %together
+  %next_member = select i1 %round_over, i64 0, i64 %member_after
+  %advance = select i1 %round_over, i64 {visit}, i64 0
+  %along_after = add i64 %along, %advance
+  %group_over = icmp eq i64 %along_after, %strand_length
+  %next_along = select i1 %group_over, i64 0, i64 %along_after
+  %group_step = select i1 %group_over, i64 %together, i64 0
+  %next_group = add i64 %group, %group_step
+  br i1 %left_over, label %turns_end, label %visit_start
 
 turns_end:
   br i1 %short, label %copy_out, label %segment_end
@@ -149,7 +186,7 @@ done:
 
 
 def _finish(kernel: Kernel) -> str:
-    """Adds each tensor's partial sums up in order, counts the step, and rewinds. Every tensor has a chunk."""
+    """Adds each tensor's partial sums up in order, and counts the step. Every tensor has a chunk."""
     add = """
   %partial_at.# = getelementptr double, ptr %chunk_sums, i64 #
   %sum_at.# = getelementptr double, ptr %job_sums, i64 #
@@ -168,7 +205,6 @@ def _finish(kernel: Kernel) -> str:
     return f"""
 define void @finish(ptr %header) #0 {{
 start:{_header()}
-  store i64 0, ptr %header
   br label %chunk_start
 
 chunk_start:

@@ -1,7 +1,7 @@
 """How a number is stored. Each format is written once, in integer arithmetic, so every back end stores the same bytes.
 
 A format has one or two parts, each a tensor. A part narrower than float32 reaches `decode` as its bits, sign-extended
-to int32, and what `encode` returns is cut to the part's width. `noise` is 32 random bits for each element.
+to int16, and the int16 that `encode` returns is cut to the part's width. `noise` is an int32 with random high bits.
 """
 
 from dataclasses import dataclass
@@ -15,14 +15,17 @@ BLOCK = 64
 """Elements that share a scale. A row's last block may be shorter."""
 
 _SIGN = -(1 << 31)
+_HALF_SIGN = -(1 << 15)
 _MAGNITUDE = (1 << 31) - 1
 _EXPONENT = 0xFF << 23
 _NAN = 0x7FC00000
 _SMALLEST_NORMAL = 1 << 23
+_SMALLEST_NORMAL_LEVEL = 8
 _FP16_NORMAL = 2.0**-14
 _FP16_NORMAL_BITS = 113 << 23
 _FP16_REBIAS = 112 << 23
 _FP16_LARGEST = 65504.0
+_FP16_NAN_BITS = _FP16_REBIAS + (0x7E00 << 13)
 _INFINITY = {torch.bfloat16: 0x7F80, torch.float16: 0x7C00}
 
 
@@ -78,10 +81,10 @@ class Half(Format):
         return (Part("", self.dtype),)
 
     def decode(self, ops: Ops, *stored: Value) -> Value:
-        return _from_word(ops, stored[0] << 16, self.dtype)
+        return ops.from_float16(stored[0]) if self.dtype == torch.float16 else ops.from_bits(ops.widen(stored[0]))
 
     def encode(self, ops: Ops, x: Value, noise: Value) -> tuple[Value, ...]:
-        return ((_to_word(ops, x, self.dtype) + top_bits(noise, 16)) >> 16,)
+        return (ops.high(_to_word(ops, x, self.dtype) + top_bits(noise, 16)),)
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,8 @@ class HalfState(Half):
     def encode(self, ops: Ops, x: Value, noise: Value) -> tuple[Value, ...]:
         if self.dtype == torch.bfloat16:
             return super().encode(ops, _flushed(ops, x), noise)
-        return super().encode(ops, at_least(ops, at_most(ops, x, _FP16_LARGEST), -_FP16_LARGEST), noise)
+        word = _float16_word(ops, _absolute(ops, x), _FP16_LARGEST)
+        return (ops.high(word + top_bits(noise, 16)) | (ops.high(ops.to_bits(x)) & _HALF_SIGN),)
 
 
 @dataclass(frozen=True)
@@ -107,8 +111,8 @@ class HalfRoot(HalfState):
         return root * root
 
     def encode(self, ops: Ops, x: Value, noise: Value) -> tuple[Value, ...]:
-        (root,) = super().encode(ops, ops.sqrt(x), noise)
-        return (ops.where(x > 0.0, at_least(ops, root, 1), root),)
+        word = _float16_word(ops, _absolute(ops, ops.sqrt(x)), _FP16_LARGEST) + top_bits(noise, 16)
+        return (ops.high(ops.where(x > 0.0, at_least(ops, word, 1 << 16), word)),)
 
 
 @dataclass(frozen=True)
@@ -128,17 +132,19 @@ class Split(Format):
 
     def decode(self, ops: Ops, *stored: Value) -> Value:
         weight, rest = stored
-        magnitude = weight & 0x7FFF
-        # The user may have written the weight since. An old rest would take zero or infinity round to NaN.
-        rest = ops.where((magnitude > 0) & (magnitude < _INFINITY[self.dtype]), rest, 0)
-        return _from_word(ops, (weight << 16) + (rest << 8 if self.rest == torch.int8 else rest), self.dtype)
+        value = Half(self.dtype).decode(ops, weight)
+        # The user may have written the weight since. An old rest would take zero or infinity round to NaN, and only
+        # those two equal their double.
+        rest = ops.where(value + value != value, ops.extend(rest), 0)
+        word = ops.widen(weight) + (rest << 8 if self.rest == torch.int8 else rest)
+        return _from_word(ops, word, self.dtype)
 
     def encode(self, ops: Ops, x: Value, noise: Value) -> tuple[Value, ...]:
         word = _to_word(ops, x, self.dtype)
-        if self.rest == torch.int16:
-            return (word + 0x8000) >> 16, word
-        word = (word + top_bits(noise, 8)) >> 8
-        return (word + 0x80) >> 8, word
+        if self.rest == torch.int8:
+            word = word + top_bits(noise, 8)
+        rest = ops.low(word)
+        return ops.high(word + 0x8000), rest >> 8 if self.rest == torch.int8 else rest
 
 
 @dataclass(frozen=True)
@@ -166,17 +172,26 @@ class Block(Format):
     def decode(self, ops: Ops, *stored: Value) -> Value:
         byte, scale = stored
         code = byte & self._top_code
-        bits = ops.where(code > 0, (code + ((scale >> 4) - self._top_code)) << 20, 0)
-        return ops.from_bits(bits | (byte & _SIGN) if self.signed else bits)
+        # A level is bits 4 to 14 of a float32's upper half. The shift also takes a copy of the byte's sign to bit 15.
+        high = ((byte & 0x87F if self.signed else code) << 4) + ((scale & ~15) - (self._top_code << 4))
+        return ops.from_bits(ops.widen(ops.where(code != 0, high, 0)))
 
     def encode(self, ops: Ops, x: Value, noise: Value) -> tuple[Value, ...]:
         bits = ops.to_bits(x)
-        magnitude = at_most(ops, bits & _MAGNITUDE, _NAN)
-        level = (magnitude + top_bits(noise, 20)) >> 20
-        normal = magnitude >= _SMALLEST_NORMAL
+        level = (ops.high((bits & _MAGNITUDE) + top_bits(noise, 20)) >> 4) & 0xFFF
         top = ops.block_max(level)
-        code = ops.where(normal, at_least(ops, level + (self._top_code - top), 0 if self.signed else 1), 0)
-        return code | ((bits >> 24) & 0x80) if self.signed else code, top << 4
+        if self.signed:
+            # A floor under the scale makes denormals zero, at no cost for each element.
+            top = at_least(ops, top, self._top_code + _SMALLEST_NORMAL_LEVEL)
+            code = at_least(ops, level - (top - self._top_code), 0) | ((ops.high(bits) >> 8) & 0x80)
+        else:
+            code = ops.where(level > _SMALLEST_NORMAL_LEVEL, at_least(ops, level - (top - self._top_code), 1), 0)
+        # Rounding may have carried a NaN into the sign.
+        return code, at_most(ops, top, 0x7FF) << 4
+
+
+def _absolute(ops: Ops, x: Value) -> Value:
+    return ops.from_bits(ops.to_bits(x) & _MAGNITUDE)
 
 
 def _flushed(ops: Ops, x: Value) -> Value:
@@ -190,12 +205,15 @@ def _to_word(ops: Ops, x: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.bfloat16:
         # Rounding would carry some NaNs into the sign.
         return ops.where(x != x, _NAN, bits)
-    magnitude = bits & _MAGNITUDE
-    # Adding the smallest normal number lines a denormal's bits up.
-    denormal = ops.to_bits(ops.from_bits(magnitude) + _FP16_NORMAL) - _FP16_NORMAL_BITS
-    normal = at_most(ops, magnitude - _FP16_REBIAS, _INFINITY[dtype] << 13)
-    word = ops.where(magnitude < _FP16_NORMAL_BITS, denormal, normal) << 3
-    return ops.where(x != x, 0x7E00 << 16, word | (bits & _SIGN))
+    return _float16_word(ops, _absolute(ops, x), 2.0**16) | (bits & _SIGN)
+
+
+def _float16_word(ops: Ops, magnitude: Value, ceiling: float) -> Value:
+    """`_to_word` for what is not negative. A ceiling of 2¹⁶ is infinity."""
+    magnitude = at_most(ops, magnitude, ceiling)
+    # The mean with the smallest normal number has a denormal's bits lined up, and is the larger of the two only then.
+    bits = at_least(ops, ops.to_bits(magnitude), ops.to_bits((magnitude + _FP16_NORMAL) * 0.5))
+    return (at_most(ops, bits, _FP16_NAN_BITS) - _FP16_REBIAS) << 3
 
 
 def _from_word(ops: Ops, word: Value, dtype: torch.dtype) -> Value:

@@ -32,7 +32,7 @@ class Passed(IntEnum):
     FLOAT64_ADDRESS = 2
 
 
-_TYPES = {"f32": "tl.float32", "f64": "tl.float64", "i32": "tl.int32", "bool": "tl.int1"}
+_TYPES = {"f32": "tl.float32", "f64": "tl.float64", "i32": "tl.int32", "i16": "tl.int32", "bool": "tl.int1"}
 _STORED = {4: "tl.float32", 2: "tl.int16", 1: "tl.int8"}
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _INFIX |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "ne": "!="}
@@ -44,10 +44,16 @@ _EXPRESSIONS = {op: f"{{0}} {symbol} {{1}}" for op, symbol in _INFIX.items()} | 
     "to_bits": "{0}.to(tl.int32, bitcast=True)",
     "from_bits": "{0}.to(tl.float32, bitcast=True)",
     "to_int": "{0}.to(tl.int64).to(tl.int32)",
+    "high": "{0} >> 16",
+    "low": "{0} << 16 >> 16",
+    "widen": "{0} << 16",
+    "extend": "{0}",
+    "from_float16": "{0}.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)",
     "narrow": "{0}.to(tl.float32)",
 }
 # Triton's plain float32 division and root are approximations.
 _FLOAT32_EXPRESSIONS = _EXPRESSIONS | {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
+_QUICK = {"sqrt": "root", "div": "quotient"}
 
 
 class Code:
@@ -63,6 +69,9 @@ class Code:
         self._loads = [node for node in self._nodes if node.op == "load"]
         self._columns = sorted({node.value for node in self._loads} | set(self.graph.stores))
         self._row_size = len(kernel.columns) + (not kernel.rule.stateless)
+        rounded = [node for node in self._nodes if node.op in _QUICK and node.level == Level.ELEMENT]
+        self._quick = rounded if kernel.blocked else []
+        """The operations that a wide chunk does as in `gpu_quick`. Only int8 state has enough arithmetic to gain."""
 
         used = [arg for node in self._nodes if node.level != Level.TENSOR for arg in node.args]
         used += [*self.graph.stores.values(), *self.graph.sums]
@@ -148,6 +157,7 @@ class Code:
         body = [
             "job = tl.load(jobs + tl.program_id(0))",
             f"record = records + job * {self.record_size}",
+            "proceeds = tl.load(record + 1)",
             f"chunk = tl.program_id(0) - {_extent('first_chunk')}",
             f"first_block = chunk * {self.chunk_blocks}",
             f"start = {_extent('start')}",
@@ -160,7 +170,8 @@ class Code:
             body.append(f"{self._names[node]} = {value}")
         sums = range(len(self.graph.sums))
         body += [f"sum{n} = tl.zeros(({self._tile_blocks}, {BLOCK}), tl.float64)" for n in sums]
-        body += ["if chunk < tl.load(record):", *_indented(self._wide_chunk()), "else:", *_indented(self._any_chunk())]
+        body += ["wide = chunk < tl.load(record)", "if wide:", *_indented(self._wide_chunk())]
+        body += ["if not wide:", *_indented(self._any_chunk())]
         # Both branches add a place's squares tile by tile, and end in this one sum: alignment cannot change it.
         body += [f"tl.store(partial_sums + tl.program_id(0) * {len(sums)} + {n}, tl.sum(sum{n}))" for n in sums]
         return ["def update(records, addresses, extents, jobs, partial_sums):", *_indented(body)]
@@ -168,13 +179,24 @@ class Code:
     def _wide_chunk(self) -> list[str]:
         """A chunk that is whole and aligned, with no gap between its blocks: no masks, and all loads come first."""
         lines = [f"first = first_block * {BLOCK}", *self._bases(aligned=True)]
+        lines += [f"block = tl.arange(0, {self._tile_blocks})", f"offset = block[:, None] * {BLOCK} + across"]
         tiles = [f"_{number}" for number in range(self.tiles)]
-        for number, tile in enumerate(tiles):
-            lines += [
-                f"block{tile} = tl.arange(0, {self._tile_blocks}) + {number * self._tile_blocks}",
-                f"offset{tile} = block{tile}[:, None] * {BLOCK} + across",
-            ]
-        return lines + self._work(tiles, masked=False)
+        lines += self._load_all(tiles, masked=False)
+        if not self._quick:
+            return lines + [line for tile in tiles for line in self._work(tile, masked=False)]
+
+        shape = (self._tile_blocks, BLOCK)
+        work = [f"least, most = tl.full({shape}, 0xFFFFFFFF, tl.uint32), tl.zeros({shape}, tl.uint32)"]
+        for tile in tiles:
+            work += self._arithmetic(tile, masked=False)
+            for node in self._quick:
+                args = ", ".join(self._name(arg, tile) for arg in node.args)
+                work.append(f"least, most = watch_{_QUICK[node.op]}(least, most, {args})")
+        # If a number is out of range, the chunk is left untouched for the other branch.
+        work += [f"wide = all_in_range(least, most, {self.width})", "if wide:"]
+        work += _indented(line for tile in tiles for line in self._results(tile, masked=False))
+        # This always holds here. Without a branch the assembler would put loads off until they are nearly needed.
+        return [*lines, "if proceeds != 0:", *_indented(work)]
 
     def _any_chunk(self) -> list[str]:
         """Any other chunk, a little at a time so that it needs no more registers. If skipped, it has no blocks."""
@@ -188,7 +210,7 @@ class Code:
             f"first = first_block * {BLOCK} - rows_above * padding",
             *self._bases(aligned=False),
             f"blocks = tl.minimum({_extent('blocks')} - first_block, {self.chunk_blocks}).to(tl.int32)",
-            "blocks *= tl.load(record + 1)",
+            "blocks *= proceeds",
             "done = tl.full((), 0, tl.int32)",
             "while done < blocks:",
         ]
@@ -200,7 +222,8 @@ class Code:
             f"size = tl.where(block_exists, tl.where(ends_row, {BLOCK} - padding, {BLOCK}), 0)",
             "exists = across < size[:, None]",
             f"offset = (block * {BLOCK} - rows_down * padding)[:, None] + across",
-            *self._work([""], masked=True),
+            *self._load_all([""], masked=True),
+            *self._work("", masked=True),
             f"done += {height}",
         ]
         return lines + _indented(turn)
@@ -221,51 +244,83 @@ class Code:
     def _name(self, node: Node, tile: str) -> str:
         return self._names[node] + (tile if node.level != Level.TENSOR else "")
 
-    def _work(self, tiles: list[str], *, masked: bool) -> list[str]:
-        """Loads the tiles, works on each and stores it."""
-        lines, last = [], []
-        for tile, node in product(tiles, self._loads):
-            value = f"tl.load({self._pointers(node.value, tile)}{self._mask(node.value, ', other=0') * masked})"
-            spread = "[:, None]" if node.level == Level.BLOCK else ""
-            lines.append(f"{self._name(node, tile)} = {value}.to({_TYPES[node.type]}){spread}")
-        if self.kernel.blocked and self.graph.stores:
-            # Several threads read a block's scale, and must have done so before one of them replaces it.
-            last.append("tl.debug_barrier()")
-        for tile in tiles:
-            lines += self._arithmetic(tile, masked=masked)
-            for column, node in self.graph.stores.items():
-                per_block, value = self.kernel.columns[column].per_block, self._name(node, tile)
-                # A scale's second dimension has one place, which this drops.
-                value = f"{f'tl.max({value}, 1)' if per_block else value}.to({_STORED[self._itemsize(column)]})"
-                store = f"tl.store({self._pointers(column, tile)}, {value}{self._mask(column) * masked})"
-                (last if per_block else lines).append(store)
-        return lines + last
+    def _load_all(self, tiles: list[str], *, masked: bool) -> list[str]:
+        lines = [line for tile, node in product(tiles, self._loads) for line in self._load(node, tile, masked=masked)]
+        # Several threads read a block's scale, and must have done so before one of them replaces it.
+        return lines + ["tl.debug_barrier()"] * self.kernel.blocked
+
+    def _work(self, tile: str, *, masked: bool) -> list[str]:
+        return self._arithmetic(tile, masked=masked) + self._results(tile, masked=masked)
+
+    def _results(self, tile: str, *, masked: bool) -> list[str]:
+        """Stores a tile, and adds its squares to the sums."""
+        lines = []
+        for column in self.graph.stores:
+            store = "store_scales" if self.kernel.columns[column].per_block and not masked else "tl.store"
+            lines.append(f"{store}({self._pointers(column, tile)}, new{column}{tile}{self._mask(column) * masked})")
+        for n, node in enumerate(self.graph.sums):
+            # The square of a float32 is exact in float64, so fusing changes nothing.
+            lines += [
+                f"term = {self._unpadded(node, tile, masked)}.to(tl.float64)",
+                f"sum{n} = tl.fma(term, term, sum{n})",
+            ]
+        return lines
+
+    def _load(self, node: Node, tile: str, *, masked: bool) -> list[str]:
+        """A 16-bit column is also given as `widen` makes it, under its name and `_upper`."""
+        name = self._name(node, tile)
+        value = f"tl.load({self._pointers(node.value, tile)}{self._mask(node.value, ', other=0') * masked})"
+        if node.type == "f32":
+            return [f"{name} = {value}.to(tl.float32)"]
+        if node.level == Level.BLOCK:
+            return [f"{name} = {value}.to(tl.int32)[:, None]"]
+        if masked or self._itemsize(node.value) == 1:
+            value = f"{value}.to(tl.int32)" if masked else f"from_bytes({value})"
+            return [f"{name} = {value}", f"{name}_upper = {name} << 16"]
+        return [f"{name}_upper = as_upper_halves({value})", f"{name} = {name}_upper >> 16"]
 
     def _pointers(self, column: int, tile: str) -> str:
-        return f"base{column} + {'block' if self.kernel.columns[column].per_block else 'offset'}{tile}"
+        if self.kernel.columns[column].per_block:
+            return f"base{column} + block + {self._blocks_before(tile)}"
+        return f"base{column} + offset + {self._blocks_before(tile) * BLOCK}"
+
+    def _blocks_before(self, tile: str) -> int:
+        return int(tile[1:] or 0) * self._tile_blocks
 
     def _mask(self, column: int, other: str = "") -> str:
         return f", mask={'block_exists' if self.kernel.columns[column].per_block else 'exists'}{other}"
 
-    def _arithmetic(self, tile: str, *, masked: bool) -> list[str]:
-        def unpadded(node: Node) -> str:
-            return f"tl.where(exists, {self._name(node, tile)}, 0)" if masked else self._name(node, tile)
+    def _unpadded(self, node: Node, tile: str, masked: bool) -> str:
+        return f"tl.where(exists, {self._name(node, tile)}, 0)" if masked else self._name(node, tile)
 
-        lines = []
-        for node in self._nodes:
-            if node.level == Level.TENSOR or node.op == "load":
-                continue
-            if node.op == "index":
-                value = f"first_index + offset{tile}"
-            elif node.op == "block_max":
-                value = f"tl.max({unpadded(node.args[0])}, 1)[:, None]"
-            else:
-                value = _expression(node, [self._name(arg, tile) for arg in node.args])
-            lines.append(f"{self._name(node, tile)} = {value}")
-        for n, node in enumerate(self.graph.sums):
-            # The square of a float32 is exact in float64, so fusing changes nothing.
-            lines += [f"term = {unpadded(node)}.to(tl.float64)", f"sum{n} = tl.fma(term, term, sum{n})"]
+    def _arithmetic(self, tile: str, *, masked: bool) -> list[str]:
+        """Ends with what to store in `new` and the column's number."""
+        nodes = [node for node in self._nodes if node.level != Level.TENSOR and node.op != "load"]
+        lines = [f"{self._name(node, tile)} = {self._value(node, tile, masked=masked)}" for node in nodes]
+        for column, node in self.graph.stores.items():
+            per_block, value = self.kernel.columns[column].per_block, self._name(node, tile)
+            # A scale's second dimension has one place, which this drops.
+            value = f"{f'tl.max({value}, 1)' if per_block else value}.to({_STORED[self._itemsize(column)]})"
+            waits = self._quick and not masked and not per_block
+            lines.append(f"new{column}{tile} = {f'computed_now({value})' if waits else value}")
         return lines
+
+    def _value(self, node: Node, tile: str, *, masked: bool) -> str:
+        args, first = [self._name(arg, tile) for arg in node.args], node.args[0]
+        if node.op == "ramp":
+            return f"({args[0]} + {args[1]} * (first_index + {self._blocks_before(tile) * BLOCK})) + {args[1]} * offset"
+        if node.op == "block_max":
+            return f"tl.max({self._unpadded(first, tile, masked)}, 1)[:, None]"
+        if node in self._quick and not masked:
+            return f"quick_{_QUICK[node.op]}({', '.join(args)})"
+        # The remaining cases only lead the compiler to fewer instructions.
+        if node.op == "widen" and first.op == "load" and first.level == Level.ELEMENT:
+            return f"{args[0]}_upper"
+        if node.op == "widen" and first.op == "where":
+            return "tl.where({}, {} << 16, {} << 16)".format(*(self._name(arg, tile) for arg in first.args))
+        if (node.op == "and" and first.op == "load") or (node.op == "where" and node.args[1].op == "extend"):
+            return f"kept_wide({_expression(node, args)})"
+        return _expression(node, args)
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
@@ -279,8 +334,8 @@ def _extent(name: str) -> str:
 def _expression(node: Node, args: list[str]) -> str:
     if node.op != "constant":
         return (_FLOAT32_EXPRESSIONS if node.type == "f32" else _EXPRESSIONS)[node.op].format(*args)
-    if node.type == "i32":
-        return f"tl.full((), {node.value}, tl.int32)"
+    if node.type in ("i32", "i16"):
+        return f"tl.full((), {node.value}, {_TYPES[node.type]})"
     # By its bits, since Triton would round a bare literal to float32.
     size = 4 if node.type == "f32" else 8
     bits = np.array(node.value, f"f{size}").view(f"i{size}")

@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from samestep.kernels import gpu_packing, gpu_quick
 from samestep.kernels.gpu_code import EXTENT, WARPS, Code, Passed
 from samestep.kernels.kernel import Kernel
 
@@ -99,7 +100,7 @@ def functions(kernel: Kernel) -> Functions:
     # Triton reads a function's source through `inspect`, which looks here before it looks for a file.
     filename = f"samestep-kernel-{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "number": number}
+    scope: dict[str, Any] = vars(gpu_packing) | vars(gpu_quick) | {"__name__": __name__, "tl": tl, "number": number}
     exec(compile(source, filename, "exec"), scope)
     # Otherwise Triton would compile again whenever an integer became, or ceased to be, 1 or a multiple of 16.
     arguments = list(inspect.signature(scope["prepare"]).parameters)

@@ -17,26 +17,31 @@ class Level(IntEnum):
     ELEMENT = 2
 
 
+def _condition_type(node: "Node") -> str:
+    return "bool16" if node.type == "i16" else "bool"
+
+
 def _operator(op: str, *, reflected: bool = False, compares: bool = False) -> Callable[["Node", Any], Any]:
     def method(self: "Node", other: Any) -> "Node":
         args = _alike(other, self) if reflected else _alike(self, other)
-        return _node(op, "bool" if compares else args[0].type, *args)
+        return _node(op, _condition_type(args[0]) if compares else args[0].type, *args)
 
     return method
 
 
 class Node:
-    """One value. Its `type` is "f32", "i32", "bool" or, at the level of a tensor only, "f64".
+    """One value. Its `type` is "f32", "i32", "bool"; "i16" or its "bool16"; or, at the level of a tensor only, "f64".
 
     | `op` | Meaning |
     |---|---|
     | `constant` | `value`, a Python number |
     | `number`, `taken` | the number called `value`; this tensor's entry number `value` of the rule's `takes` |
     | `step` | the stored step count, from before the call |
-    | `seed`, `index` | `Extent.seed`; the low 32 bits of `Extent.start` plus the element's place |
-    | `load` | column number `value`: a float32, or narrower bits sign-extended |
+    | `seed` | `Extent.seed` |
+    | `load` | column number `value`: a float32, or narrower bits sign-extended to int16 |
     | `add sub mul div pow and or xor shl shr lt le gt ge ne` | as Python's operators, on `args` of one type |
-    | `sqrt where to_bits from_bits to_int block_max` | as in `Ops`; `block_max` ignores padding |
+    | `sqrt where to_bits from_bits to_int high low widen extend from_float16 ramp` | as in `Ops` |
+    | `block_max` | as in `Ops`, and it ignores padding |
     | `narrow` | float64 rounded to float32 |
     """
 
@@ -83,6 +88,8 @@ class _Symbols:
 
     def where(self, condition: Node, x: Any, y: Any) -> Node:
         choices = _alike(x, y)
+        if condition.type != _condition_type(choices[0]):
+            raise TypeError("int16 values are chosen by a comparison of int16, and no others are: see ops.high")
         return _node("where", choices[0].type, condition, *choices)
 
     def to_bits(self, x: Node) -> Node:
@@ -94,8 +101,26 @@ class _Symbols:
     def to_int(self, x: Node) -> Node:
         return _node("to_int", "i32", x)
 
+    def high(self, x: Node) -> Node:
+        return _node("high", "i16", x)
+
+    def low(self, x: Node) -> Node:
+        return _node("low", "i16", x)
+
+    def widen(self, x: Node) -> Node:
+        return _node("widen", "i32", x)
+
+    def extend(self, x: Node) -> Node:
+        return _node("extend", "i32", x)
+
+    def from_float16(self, x: Node) -> Node:
+        return _node("from_float16", "f32", x)
+
+    def ramp(self, first: Node, slope: Node) -> Node:
+        return Node("ramp", "i32", Level.ELEMENT, (first, slope))
+
     def block_max(self, x: Node) -> Node:
-        return Node("block_max", "i32", Level.BLOCK, (x,))
+        return Node("block_max", "i16", Level.BLOCK, (x,))
 
 
 class _Numbers:
@@ -119,7 +144,7 @@ class Graph:
     numbers: tuple[str, ...]
     """The names of the numbers that it reads."""
     stores: dict[int, Node]
-    """By column. An int32 is cut to the column's width. Every load sees the values from before any store."""
+    """By column. An int16 is cut to the column's width. Every load sees the values from before any store."""
     sums: list[Node]
     """float32 values whose squares are summed in float64 over each tensor."""
     proceeds: Node | None
@@ -144,12 +169,11 @@ class Graph:
 def trace(kernel: Kernel) -> Graph:
     h = _Numbers(kernel)
     loads = [
-        Node("load", "f32" if part.dtype.itemsize >= 4 else "i32", Level.ELEMENT, value=column)
+        Node("load", "f32" if part.dtype.itemsize >= 4 else "i16", Level.ELEMENT, value=column)
         if not part.per_block
-        else Node("load", "i32", Level.BLOCK, value=column)
+        else Node("load", "i16", Level.BLOCK, value=column)
         for column, part in enumerate(kernel.columns)
     ]
-    index, seed = Node("index", "i32", Level.ELEMENT), Node("seed", "i32", Level.TENSOR)
-    stores, sums = kernel.compute(_Symbols(), h, loads, index, seed)
+    stores, sums = kernel.compute(_Symbols(), h, loads, Node("seed", "i32", Level.TENSOR))
     condition = None if kernel.rule.stateless else proceeds(h.scale, h.factor)
     return Graph(tuple(h._names), stores, sums, condition)

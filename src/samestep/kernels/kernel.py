@@ -1,7 +1,8 @@
 """A kernel is a rule with a format for each of its operands. This is all of its arithmetic, for any back end."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -50,12 +51,10 @@ class Kernel:
     def blocked(self) -> bool:
         return any(part.per_block for part in self.columns)
 
-    def compute(
-        self, ops: Ops, h: Any, stored: Sequence[Value], index: Value, seed: Value
-    ) -> tuple[dict[int, Value], list[Value]]:
+    def compute(self, ops: Ops, h: Any, stored: Sequence[Value], seed: Value) -> tuple[dict[int, Value], list[Value]]:
         """What to store, by column, and the values whose squares are summed.
 
-        `index` is each element's place in the whole parameter, and `seed` the parameter's in the optimizer.
+        `seed` is the parameter's index in its optimizer.
         """
         values, first_column, column = {}, {}, 0
         for name, format in self.operands:
@@ -64,22 +63,31 @@ class Kernel:
         results = self.rule.formula(ops, h, values)
 
         written = [(name, format) for name, format in self.operands if name in results]
-        noise = None
+        noises: Iterator[Value] = iter(())
         if any(format.stochastic for _, format in written):
-            step = 0 if self.rule.stateless else ops.to_int(h.step)
-            noise = _hash(index + _hash(_hash(_hash(seed) + step) + ops.to_int(h.salt)))
+            noises = _noises(ops, seed, 0 if self.rule.stateless else ops.to_int(h.step), ops.to_int(h.salt))
         stores: dict[int, Value] = {}
         for name, format in written:
+            noise = next(noises) if format.stochastic else None
             stores.update(enumerate(format.encode(ops, results[name], noise), first_column[name]))
-            if format.stochastic:
-                # The high bits of an odd multiple serve the next operand, at a fraction of another hash's cost.
-                noise = noise * 0x2C9277B5  # type: ignore[operator]
         return stores, [results[name] for name in self.rule.sums]
 
 
 def proceeds(scale: Value, factor: Value) -> Value:
     """Whether a step is taken. A NaN fails every comparison."""
     return (scale != 0) & (scale > -math.inf) & (scale < math.inf) & (factor > -math.inf) & (factor < math.inf)
+
+
+def _noises(ops: Ops, seed: Value, step: Value, salt: Value) -> Iterator[Value]:
+    """For each operand that is rounded, an int32 for each element, whose high bits are random.
+
+    It is a line over the elements' indices, whose start and slope are hashed anew for each step, and so costs one
+    addition. An element's draws are uniform, and independent from step to step. Any two elements' are independent of
+    each other, which is all that the variance of a sum of rounding errors depends on. The operands of one element share
+    its draw: each is still rounded without bias, and two moments that err the same way keep their ratio better.
+    """
+    key = _hash(_hash(_hash(seed) + step) + salt)
+    return itertools.repeat(ops.ramp(_hash(key), _hash(_hash(key + 1)) | 1))
 
 
 def _hash(x: Value) -> Value:

@@ -1,8 +1,11 @@
 """The few operations, beside Python's operators, in which every rule and format is written.
 
 The same code runs on torch tensors (`reference`) and on symbols (`graph`), from which the compiled kernels are made.
-A value is float32 or int32 for each element, or float64 for each tensor (a hyperparameter, the step count); the last
-is rounded to float32 where it meets an element. Integers wrap round, and `>>` keeps the sign.
+A value is float32, int32 or int16 for each element, or float64 for each tensor (a hyperparameter, the step count); the
+last is rounded to float32 where it meets an element. `>>` keeps the sign, and int32 wraps round.
+
+A CPU works on twice as many int16 at once, so formats do all they can in that type. A GPU holds them as int32, so one
+that has overflowed may only be widened or stored.
 """
 
 from typing import Any, Protocol
@@ -15,7 +18,7 @@ class Ops(Protocol):
         """The correctly rounded square root."""
 
     def where(self, condition: Value, x: Value, y: Value) -> Value:
-        """`x` or `y`, of which one at most may be a Python number."""
+        """`x` or `y`, of which one at most may be a Python number. int16 goes only with a condition on int16."""
 
     def to_bits(self, x: Value) -> Value:
         """The int32 with the bits of this float32."""
@@ -26,8 +29,26 @@ class Ops(Protocol):
     def to_int(self, x: Value) -> Value:
         """The low 32 bits of a whole float64."""
 
+    def high(self, x: Value) -> Value:
+        """The upper half of an int32, as an int16."""
+
+    def low(self, x: Value) -> Value:
+        """The lower half of an int32, as an int16."""
+
+    def widen(self, x: Value) -> Value:
+        """The int32 whose upper half is this int16, and whose lower half is 0."""
+
+    def extend(self, x: Value) -> Value:
+        """The int32 that equals this int16."""
+
+    def from_float16(self, x: Value) -> Value:
+        """The float32 that equals the float16 with the bits of this int16."""
+
+    def ramp(self, first: Value, slope: Value) -> Value:
+        """`first + slope * index` in int32, where `index` is each element's place in the whole parameter."""
+
     def block_max(self, x: Value) -> Value:
-        """The largest of a block's integers, none of which is negative."""
+        """The largest of a block's int16, none of which is negative."""
 
 
 def at_least(ops: Ops, x: Value, floor: Value) -> Value:

@@ -17,6 +17,12 @@ SLAB = 1 << 18
 class _TorchOps:
     """`Ops` on tensors of shape (rows, elements)."""
 
+    def __init__(self, index: Tensor) -> None:
+        self._index = index
+
+    def ramp(self, first: Tensor, slope: Tensor) -> Tensor:
+        return self._index * slope + first
+
     def sqrt(self, x: Tensor) -> Tensor:
         # On a CPU torch's float32 root may be off by a bit. Through float64 it is correctly rounded.
         return x.double().sqrt().to(x.dtype) if x.is_cpu else x.sqrt()
@@ -32,6 +38,21 @@ class _TorchOps:
 
     def to_int(self, x: Tensor) -> Tensor:
         return x.long().int()
+
+    def high(self, x: Tensor) -> Tensor:
+        return (x >> 16).short()
+
+    def low(self, x: Tensor) -> Tensor:
+        return x.short()
+
+    def widen(self, x: Tensor) -> Tensor:
+        return x.int() << 16
+
+    def extend(self, x: Tensor) -> Tensor:
+        return x.int()
+
+    def from_float16(self, x: Tensor) -> Tensor:
+        return x.view(torch.float16).float()
 
     def block_max(self, x: Tensor) -> Tensor:
         return _per_element(F.pad(x, (0, -x.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK)).amax(2), x.shape[1])
@@ -80,11 +101,11 @@ def run(kernel: Kernel, tensors: Sequence[Tensor], extent: Extent, numbers: Numb
         for tensor, part in pairs:
             window = _window(tensor, part, extent, rows, columns)
             # A copy, as a result may be one of these values, and autograd may have saved it.
-            value = window.to(float_type if window.is_floating_point() else torch.int32, copy=True)
+            value = window.to(float_type if window.is_floating_point() else torch.int16, copy=True)
             loaded.append(_per_element(value, columns.stop - columns.start) if part.per_block else value)
         first = extent.start + rows.start * extent.row + columns.start
         index = torch.arange(first, first + loaded[0].numel(), device=device).int().view_as(loaded[0])
-        stores, summed = kernel.compute(_TorchOps(), h, loaded, index, seed)
+        stores, summed = kernel.compute(_TorchOps(index), h, loaded, seed)
         for column, value in stores.items():
             window = _window(*pairs[column], extent, rows, columns)
             value = (value[:, ::BLOCK] if kernel.columns[column].per_block else value).to(window.dtype)
