@@ -25,6 +25,7 @@ class Settings(NamedTuple):
     precision: Precision
     accum_dtype: torch.dtype | None
     bitwise: bool
+    replicas: int = 1
 
 
 class Strategy:
