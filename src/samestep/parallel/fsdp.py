@@ -1,8 +1,7 @@
 """`strategy="fsdp"`: weights, gradients and optimizer state sharded by torch's FSDP2."""
 
 import functools
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.optim import Optimizer
 
 from samestep.nested import map_leaves
 from samestep.optim.core.driven import Driven, saved_parameters
+from samestep.parallel.blocks import blocks_of
 from samestep.parallel.fsdp_gradients import ShardedGradients
 from samestep.parallel.gradients import Gradients
 from samestep.parallel.strategy import Strategy, check_keywords
@@ -21,30 +21,6 @@ from samestep.reporting import listing
 from samestep.tensors import overlapping
 from samestep.torch_private import uncompiled
 from samestep.workers import Workers
-
-
-def blocks_of(model: nn.Module, classes: tuple[type, ...] | None) -> list[nn.Module]:
-    """The modules to shard on their own, inner ones first. One that shares a parameter stays with the whole."""
-
-    def is_block(parent: nn.Module, child: nn.Module) -> bool:
-        if classes is not None:
-            return isinstance(child, classes)
-        return isinstance(parent, nn.ModuleList | nn.Sequential) and type(child).forward is not nn.Module.forward
-
-    def search(module: nn.Module) -> Iterator[nn.Module]:
-        for child in module.children():
-            # Named classes may be nested in each other. A block that was found in a list is taken whole.
-            if classes is not None or not is_block(module, child):
-                yield from search(child)
-            if is_block(module, child):
-                yield child
-
-    def uses(module: nn.Module) -> Counter[int]:
-        return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
-
-    everywhere = uses(model)
-    found = {block: uses(block) for block in search(model)}
-    return [block for block, own in found.items() if own and all(everywhere[key] == own[key] for key in own)]
 
 
 class Sharded(Strategy):
