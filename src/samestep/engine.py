@@ -374,8 +374,8 @@ class Engine:
         """Writes one checkpoint of all that was prepared, and of `extra`, to the directory `path`."""
         self._settle()
         self._machine.allow("save")
-        self._loop.before_save()
-        checkpoint.save(self._run, path, extra)
+        with self._loop.saving():
+            checkpoint.save(self._run, path, extra)
 
     def load(
         self,

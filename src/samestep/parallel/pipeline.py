@@ -141,6 +141,7 @@ class Pipeline(Gradients):
             self.drain()
         finally:
             self._streamed, self._finished = None, None
+            self._waiting.clear()
         if not keep_graph:
             self._learn(tally, wanted)
 

@@ -5,8 +5,8 @@ import math
 import signal
 import weakref
 from collections import Counter
-from collections.abc import Callable, Generator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -104,18 +104,21 @@ class Loop:
         if self.checks.is_due:
             self.machine.compare_workers()
 
-    def before_save(self) -> None:
+    @contextmanager
+    def saving(self) -> Iterator[None]:
         """For `engine.save`. A loop that `steps` does not seed needs the generators as they are."""
         self.machine.compare_workers()
-        self._draws = None
         if self._trains_outside and not self.machine.in_step:
             everyone = self.workers.exchange("engine.save", self.generators.state())
             self._draws = everyone[:1] if all(each == everyone[0] for each in everyone) else everyone
+        try:
+            yield
+        finally:
+            self._draws = None
 
     def state_dict(self) -> dict[str, Any]:
-        draws, self._draws = self._draws, None
         final = None if self.final is None else list(self.final)
-        return {"step": self.steps_done, "seed": self.generators.seed, "final": final, "generators": draws}
+        return {"step": self.steps_done, "seed": self.generators.seed, "final": final, "generators": self._draws}
 
     def check_state(self, state: dict[str, Any]) -> None:
         if self._seed_was_given and state["seed"] != self.generators.seed:

@@ -141,7 +141,7 @@ class StepMachine:
     def restored(self) -> None:
         """A checkpoint has replaced the weights and the optimizers' state."""
         if self._state.holding is Holding.HALF_APPLIED:
-            self._state.holding = Holding.NOTHING
+            self._clear()
 
     # A step and its passes
 
@@ -529,8 +529,7 @@ class StepMachine:
     ) -> None:
         assert isinstance(self._gradients, Pipeline)
         put_off, coming = self._put_off, set(indices_of(own.present if own else 0))
-        if not runs_again:
-            self._state.holding = Holding.HALF_APPLIED  # Until the update is whole.
+        self._state.holding = Holding.SPOILED if runs_again else Holding.HALF_APPLIED  # unless the update is finished
         with put_off.drawing_as_then() if put_off else nullcontext():
             job = put_off.job if put_off else None
             self._gradients.stream(job, coming, everyone, wanted, order, deliver, keep_graph=runs_again)

@@ -33,7 +33,6 @@ class Prepared:
         self._listed: list[int] = []
         self._adopted: set[Tensor] = set()
         self._stepping = False
-        self._own_keys: set[str] = set()  # options that its own step rewrites
         self.refresh()
         driven.optimizer.register_step_pre_hook(partial(_refuse_direct_step, weakref.ref(self)))
         driven.optimizer.register_load_state_dict_pre_hook(partial(_refresh, weakref.ref(self)), prepend=True)
@@ -56,13 +55,8 @@ class Prepared:
         self.mask = 0 if self.driven.absorbs_gradients else mask_of(self.indices)
 
     def step(self, gradients: Mapping[Tensor, Tensor], scale: Scalar, skipped: Flag) -> None:
-        # A foreign optimizer that sees a part of the parameters may note statistics of that part in its groups.
-        notes_its_own = not self.driven.works_by_tensor and self._has_owners()
-        before = self._options(False) if notes_its_own else {}
         with self.stepping():
             self.driven.step(gradients, scale, skipped)
-        if notes_its_own:
-            self._own_keys.update(key for key, value in self._options(False).items() if before.get(key) != value)
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -74,19 +68,19 @@ class Prepared:
 
     def settings(self, read_devices: bool) -> dict[str, str]:
         """All that must be alike on the workers for its next update to be, by a name for the user."""
-        settings = {key: value for key, value in self._options(read_devices).items() if key not in self._own_keys}
+        # A foreign optimizer that sees a part of the parameters may note statistics of that part in its groups.
+        keeps_notes = not self.driven.works_by_tensor and self._has_owners()
+        settings = {
+            f"{key} in param group {number} of {self.name!r}": text
+            for number, group in enumerate(self.driven.optimizer.param_groups)
+            for key, value in group.items()
+            if (key in ("lr", "weight_decay") if keeps_notes else key not in ("params", "param_names"))
+            and (text := _text(value, read_devices)) is not None
+        }
         for key, value in (("max_grad_norm", self.driven.max_grad_norm), ("gradient factor", self.driven.factor)):
             if (text := _text(value, read_devices)) is not None:
                 settings[f"{key} of {self.name!r}"] = text
         return settings | {f"the set of parameters of {self.name!r}": f"#{hash(tuple(self.indices)) % 2**32:x}"}
-
-    def _options(self, read_devices: bool) -> dict[str, str]:
-        return {
-            f"{key} in param group {number} of {self.name!r}": text
-            for number, group in enumerate(self.driven.optimizer.param_groups)
-            for key, value in group.items()
-            if key not in ("params", "param_names") and (text := _text(value, read_devices)) is not None
-        }
 
     def _has_owners(self) -> bool:
         entries = self._sharding.plan.entries
