@@ -33,22 +33,22 @@ STEPS = 48
 KILLS_PER_RUN = 4
 
 
-class Crew:
-    """Worker processes that run `fn(*args, **options)`, in a process group of the system's, with no supervisor.
+def fork_server():
+    """Starts processes from a server that has imported torch already, which saves seconds on each."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "llvmlite.binding", "samestep.engine"])
+    return context
 
-    They are forked from a server that has imported torch already, which saves seconds on each.
-    """
+
+class Crew:
+    """Worker processes that run `fn(*args, **options)`, in a process group of the system's, with no supervisor."""
 
     def __init__(self, scratch, workers, fn, *args, **options):
         self.scratch = Path(tempfile.mkdtemp(dir=scratch))
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(
-            ["torch._dynamo", "torch.distributed.fsdp", "llvmlite.binding", "samestep.engine"]
-        )
         self.processes = []
         for rank in range(workers):
             job = (self.scratch, rank, workers, fn, args, options)
-            self.processes.append(context.Process(target=_work, args=job))
+            self.processes.append(fork_server().Process(target=_work, args=job))
             self.processes[-1].start()
 
     def __enter__(self):

@@ -1,16 +1,40 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import settings
 
+from tests import recorder
 from tests.pool import Pool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Idle threads spin, which makes small models many times slower beside other processes. Tests of threads set their own.
+torch.set_num_threads(1)
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_configure(config):
+    """Puts the recorder into the processes that tests start. It runs before any test module copies the environment."""
+    os.environ[recorder.DIRECTORY] = directory = tempfile.mkdtemp(prefix="samestep-records-")
+    config.add_cleanup(lambda: shutil.rmtree(directory, ignore_errors=True))
+    startup = str(Path(__file__).with_name("startup"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
+
+
+@pytest.fixture(autouse=True)
+def collectives_checked():
+    yield
+    recorder.check_files(Path(os.environ[recorder.DIRECTORY]))
+
 
 @pytest.fixture(scope="session")
 def pool(tmp_path_factory):
-    pool = Pool(tmp_path_factory.mktemp("pool"))
+    pool = Pool(tmp_path_factory.mktemp("pool"), forked=True)
     yield pool
     pool.close()
 

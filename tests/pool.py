@@ -10,13 +10,19 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from benchmarks.faults import fork_server
+from tests import recorder
+
 MOST_WORKERS = 4
 
 
-def serve(rank, connection):
+def serve(rank, connection, environment):
+    os.environ.clear()  # The fork server's are those of whichever test started it.
+    os.environ.update(environment)
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo", LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
     multiprocessing.set_start_method(None, force=True)
+    recorder.start()
     joined = None
     while True:
         try:
@@ -32,26 +38,31 @@ def serve(rank, connection):
                 joined = group
             if torch.are_deterministic_algorithms_enabled():
                 torch.use_deterministic_algorithms(False)
-            connection.send_bytes(pickle.dumps((True, fn(*args, **kwargs))))
+            recorder.kept = []
+            connection.send_bytes(pickle.dumps((True, (fn(*args, **kwargs), recorder.kept[:]))))
         except BaseException:
             connection.send_bytes(pickle.dumps((False, traceback.format_exc())))
 
 
 class Pool:
-    """`pool(n, fn, *args)` runs `fn` on n one-thread workers in a process group, and returns their results."""
+    """`pool(n, fn, *args)` runs `fn` on n one-thread workers in a process group, and returns their results.
 
-    def __init__(self, scratch):
-        self.scratch = scratch
+    It fails if their collectives break NCCL's rules. With `forked`, workers start with torch imported already.
+    """
+
+    def __init__(self, scratch, forked=False):
+        self.scratch, self.forked = scratch, forked
         self.workers = []
         self.groups = 0
         self.world_size = None
 
     def __call__(self, world_size, fn, *args, **kwargs):
         assert world_size <= MOST_WORKERS
-        context = multiprocessing.get_context("spawn")
         for rank in range(len(self.workers), world_size):
+            # Forks share their hash seed and addresses, which would hide code that relies on the order of a set.
+            context = fork_server() if self.forked and rank != 1 else multiprocessing.get_context("spawn")
             ours, theirs = context.Pipe()
-            process = context.Process(target=serve, args=(rank, theirs))
+            process = context.Process(target=serve, args=(rank, theirs, dict(os.environ)))
             process.start()
             theirs.close()
             self.workers.append((process, ours))
@@ -62,10 +73,14 @@ class Pool:
         try:
             for connection in connections:
                 connection.send_bytes(job)
-            return self.collect(connections)
+            results, records = zip(*self.collect(connections), strict=True)
+            in_step = recorder.check(dict(enumerate(records)))
         except BaseException:
             self.close()
             raise
+        if not in_step:
+            self.close()
+        return list(results)
 
     def collect(self, connections):
         results = {}

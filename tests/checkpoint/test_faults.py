@@ -146,7 +146,8 @@ def test_a_write_that_fails_surfaces_at_the_next_step_and_keeps_the_earlier_chec
 
 
 ROOT = Path(__file__).parents[2]
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+PYTHONPATH = os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])
+ENVIRONMENT = {**os.environ, "PYTHONPATH": PYTHONPATH, "OMP_NUM_THREADS": "1"}
 
 ON_A_SMALL_DISK = """
 import sys, pathlib

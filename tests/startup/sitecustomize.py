@@ -1,0 +1,18 @@
+"""Python runs this in every process that a test starts. It starts the recorder if that goes on to import the engine."""
+
+import sys
+from pathlib import Path
+
+
+class StartRecorder:
+    @classmethod
+    def find_spec(cls, name, path, target=None):
+        if name == "samestep.workers.group" and sys.modules["torch"].distributed.is_available():
+            sys.path.append(str(Path(__file__).parents[2]))
+            from tests import recorder
+
+            sys.path.pop()
+            recorder.start()
+
+
+sys.meta_path.insert(0, StartRecorder)
