@@ -61,7 +61,9 @@ def warmed_up(contenders: dict[str, Contender], params: dict[torch.dtype, Params
         try:
             with contextlib.redirect_stdout(io.StringIO()):
                 step = contender.build(params[contender.dtype])
-                step(), step()
+                # On a CPU our kernels try their tunings during the first few steps.
+                for _ in range(8 if name.startswith("samestep") else 2):
+                    step()
             steps[name] = step
         except Exception as error:
             if name.startswith("samestep"):

@@ -1,6 +1,7 @@
 """What the GPU kernels compile to, which needs no GPU: python benchmarks/gpu_kernels.py [--capability 90]
 
-Instructions are counted in the assembly from an aligned chunk's first 128-bit access to its last.
+Instructions are counted in the assembly from an aligned chunk's first 128-bit access to its last. That includes
+the calls of slow paths for roots and divisions, which ordinary numbers skip.
 """
 
 import argparse

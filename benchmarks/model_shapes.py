@@ -13,7 +13,12 @@ def transformer(width: int, layers: int, vocabulary: int = 50257, context: int =
     return [(vocabulary, width), (context, width), *block * layers, *norm]
 
 
-SHAPES = {"gpt2": transformer(768, 12), "1b": transformer(2048, 18), "small": [(32, 32), (32,)] * 1000}
+SHAPES = {
+    "gpt2": transformer(768, 12),
+    "30m": transformer(768, 4, vocabulary=2048),
+    "1b": transformer(2048, 18),
+    "small": [(32, 32), (32,)] * 1000,
+}
 
 
 def parameters(shapes: str, dtype: torch.dtype, device: torch.device) -> list[torch.nn.Parameter]:

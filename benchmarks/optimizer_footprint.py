@@ -26,22 +26,22 @@ FORMATS = {
 }
 
 
-def _in_new_process(function: Callable, *args: object):
+def in_new_process(function: Callable, *args: object):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
         return executor.submit(function, *args).result()
 
 
-def _start_peak(device: torch.device) -> int:
+def start_peak(device: torch.device) -> int:
     """Resets the high-water mark, and returns the bytes in use."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     else:
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
-    return _peak(device)
+    return peak(device)
 
 
-def _peak(device: torch.device) -> int:
+def peak(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
@@ -58,16 +58,16 @@ def _memory(name: str, shapes: str, device: torch.device) -> tuple[float, float]
 
     # A step on other tensors first, so that loading code is not counted.
     build(parameters("small", dtype, device)[:2]).step()
-    before = _start_peak(device)
+    before = start_peak(device)
     params = parameters(shapes, dtype, device)
     optimizer = build(params)
-    _start_peak(device)
+    start_peak(device)
     for _ in range(3):
         optimizer.step()
     state = [tensor for values in optimizer.state.values() for tensor in values.values()]
     count = sum(param.numel() for param in params)
     held = sum(tensor.nbytes for tensor in (*params, *(param.grad for param in params), *state))
-    return held / count, (_peak(device) - before) / count
+    return held / count, (peak(device) - before) / count
 
 
 def print_memory(shapes: str, device: torch.device) -> None:
@@ -75,8 +75,8 @@ def print_memory(shapes: str, device: torch.device) -> None:
     if device.type == "cpu" and not Path("/proc/self/clear_refs").exists():
         print("Peak memory is measured on Linux only.\n")
         return
-    sizes = {name: _in_new_process(_memory, name, shapes, device) for name in FORMATS}
-    rows = [(name, f"{held:.3f}", f"{peak:.3f}", f"{peak / held - 1:+.1%}") for name, (held, peak) in sizes.items()]
+    sizes = {name: in_new_process(_memory, name, shapes, device) for name in FORMATS}
+    rows = [(name, f"{held:.3f}", f"{most:.3f}", f"{most / held - 1:+.1%}") for name, (held, most) in sizes.items()]
     print_table(("", "held", "at the peak", "peak over held"), rows)
 
 

@@ -2,6 +2,7 @@
 
 All contenders of a suite step the same parameters in turn, and memory bandwidth is measured among them.
 A peer that is not installed, or does not run on the device, is named and left out.
+On a processor with AVX-512, ATEN_CPU_CAPABILITY=avx2 holds both torch's kernels and ours to AVX2.
 """
 
 import argparse
@@ -11,6 +12,8 @@ from collections.abc import Callable
 from functools import partial
 
 import optimizer_footprint
+import optimizer_training
+import optimizer_tuning
 import optimizers_cuda
 import torch
 from contenders import Contender, Params, Step, compiled, ours_clipped, peer, plain, torch_clipped, warmed_up
@@ -127,14 +130,17 @@ def run_suite(title: str, contenders: dict[str, Contender], shapes: str, device:
 def main() -> None:
     timed = suites()
     others = {"memory": optimizer_footprint.print_memory, "startup": optimizer_footprint.print_startup}
+    in_rounds = {"tuning": optimizer_tuning.print_tuning, "training": optimizer_training.print_training}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join([*timed, *others])}; default all")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"of {', '.join([*timed, *in_rounds, *others])}; default all"
+    )
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--shapes", choices=SHAPES, help="of every suite but `small`; default gpt2, and 1b on CUDA too")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--skip", nargs="*", default=[], metavar="WORD", help="leave out contenders by part of a name")
     args = parser.parse_args()
-    known = [*optimizers_cuda.suites()] if args.device.type == "cuda" else [*timed, *others]
+    known = [*optimizers_cuda.suites()] if args.device.type == "cuda" else [*timed, *in_rounds, *others]
     if unknown := set(args.suites) - {*known}:
         parser.error(f"unknown suites {sorted(unknown)}: on {args.device.type} there are {', '.join(known)}")
     if args.device.type == "cuda" and not torch.cuda.is_available():
@@ -149,6 +155,8 @@ def main() -> None:
     for title in args.suites or known:
         if title in others:
             others[title](args.shapes, args.device)
+        elif title in in_rounds:
+            in_rounds[title](args.shapes, args.device, args.rounds)
         else:
             chosen = {name: each for name, each in timed[title].items() if not any(word in name for word in args.skip)}
             run_suite(title, chosen, "small" if title == "small" else args.shapes, args.device, args.rounds)

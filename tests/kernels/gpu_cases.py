@@ -34,6 +34,7 @@ CASES = {
     "sgd-combined": (partial(SGD, momentum=0.9, weight_decay=0.1, combined_accum=True, master_bits=16), BF16),
     "rmsprop-centred": (partial(RMSprop, centered=True, momentum=0.5, tf_variant=True, master_bits=24), FP16),
     "lamb": (partial(LAMB, max_weight_norm=3.0), BF16),
+    "lamb-int8": (partial(LAMB, state_dtype=INT8), F32),
     "matrix": (partial(MatrixRules, momentum=0.9), F32),
 }
 

@@ -19,13 +19,17 @@ from torch import Tensor
 from samestep import torch_private
 from samestep.kernels import memory
 
-TESTED_VERSIONS = ("2.13",)
+TESTED_VERSIONS = ("2.11", "2.12", "2.13", "2.14")
 """Of torch. Add one once tests/kernels/test_survey.py passes with it."""
 
 _FIELDS = {"dtype": "i32", "device_type": "i32", "device_index": "i32", "dim": "i64"}
 _EXTENT = {"storage_size": "i64", "storage_offset": "i64", "sizes": "ptr", "strides": "ptr", "data_ptr": "i64"}
 _GETTERS = _FIELDS | _EXTENT
 _ARGUMENTS = ("read", "list", "count", "results", "tensor_class", "parameter_class", "item", "item_size", *_GETTERS)
+_STORAGE_OFFSET = 16
+"""Where a tensor's record points to its storage. It is only prefetched, so a mistake costs time and nothing else."""
+_KEYS_WITHIN = 184
+"""The bytes of a record up to the end of its dispatch keys, in the version where they come latest."""
 _MULTIPLIER = 0x9E3779B97F4A7C15 - (1 << 64)
 
 
@@ -87,7 +91,7 @@ def _source(handle_offset: int, keys_offset: int, ordinary_keys: int) -> str:
         f"\n  %{name} = load {'i64' if name in ('read', 'count') else 'ptr'}, ptr %{name}.at"
         for place, name in enumerate(_ARGUMENTS)
     )
-    # The loop is bound by cache misses, so it asks for a later tensor's record in advance.
+    # The loop is bound by cache misses, so it asks for a later tensor's record in advance, and then for its storage's.
     prefetches = "".join(
         f"\n  %line.{offset} = getelementptr i8, ptr %record, i64 {offset}"
         f"\n  call void @llvm.prefetch.p0(ptr %line.{offset}, i32 0, i32 3, i32 1)"
@@ -112,11 +116,23 @@ next_tensor:
   %finished = icmp eq i64 %index, %count
   br i1 %finished, label %done, label %check_class
 check_class:
-  %further = add i64 %index, 6
+  %further = add i64 %index, 12
   %final = sub i64 %count, 1
   %ahead = call i64 @llvm.umin.i64(i64 %further, i64 %final){_item("later", "%ahead", handle_offset)}
   %record_at = select i1 %later.ordinary, ptr %later.handle, ptr %arguments
-  %record = load ptr, ptr %record_at{prefetches}{_item("this", "%index", handle_offset)}
+  %record = load ptr, ptr %record_at{prefetches}
+  %less_far = add i64 %index, 6
+  %soon_index = call i64 @llvm.umin.i64(i64 %less_far, i64 %final){_item("soon", "%soon_index", handle_offset)}
+  br i1 %soon.ordinary, label %fetch_storage, label %check_this
+fetch_storage:
+  %soon.record = load ptr, ptr %soon.handle
+  %storage_at = getelementptr i8, ptr %soon.record, i64 {_STORAGE_OFFSET}
+  %storage = load ptr, ptr %storage_at
+  %storage_end = getelementptr i8, ptr %storage, i64 64
+  call void @llvm.prefetch.p0(ptr %storage, i32 0, i32 3, i32 1)
+  call void @llvm.prefetch.p0(ptr %storage_end, i32 0, i32 3, i32 1)
+  br label %check_this
+check_this:{_item("this", "%index", handle_offset)}
   br i1 %this.ordinary, label %check_keys, label %give_up
 check_keys:
   %this.record = load ptr, ptr %this.handle
@@ -194,9 +210,8 @@ def _compiled() -> Callable[[list[Any]], Survey | None] | None:
         probe = torch.empty(3, 2, device="cpu")[1:]
         # The C interface takes the address of the word in a Python tensor that points to torch's own record of it.
         handle_offset = _offset_of(torch_private.implementation_address(probe), id(probe), Tensor.__basicsize__)
-        keys_offset = _offset_of(
-            torch._C._dispatch_keys(probe).raw_repr(), torch_private.implementation_address(probe), 176
-        )
+        keys = torch._C._dispatch_keys(probe).raw_repr()
+        keys_offset = _offset_of(keys, torch_private.implementation_address(probe), _KEYS_WITHIN)
         names = "CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"
         ordinary_keys = 0
         for name in names:
