@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -29,7 +29,13 @@ _LOADER_HOOKS = ("_get_iterator", "_index_sampler", "_auto_collation")
 
 
 def choose_cutter(
-    loader: DataLoader, workers: Workers, micro_batch_size: int | None, batch_size_is: str, shard: bool | None
+    loader: DataLoader,
+    workers: Workers,
+    micro_batch_size: int | None,
+    batch_size_is: str,
+    shard: bool | None,
+    multiple_of: int = 1,
+    lockstep: bool = False,
 ) -> Cutter:
     """Checks the arguments of `prepare_data_loader`, and settles how this worker takes its share."""
     if not isinstance(loader, DataLoader):
@@ -46,6 +52,10 @@ def choose_cutter(
         raise ValueError(f"batch_size_is={batch_size_is!r} is unknown: use 'global' or 'per_worker'")
     if micro_batch_size is not None and (type(micro_batch_size) is not int or micro_batch_size < 1):
         raise ValueError(f"micro_batch_size={micro_batch_size!r} must be a whole number of samples, at least 1")
+    if type(multiple_of) is not int or multiple_of < 1:
+        raise ValueError(f"multiple_of={multiple_of!r} must be a whole number of samples, at least 1")
+    if micro_batch_size is not None and micro_batch_size % multiple_of:
+        raise ValueError(f"micro_batch_size={micro_batch_size} must be a multiple of multiple_of={multiple_of}")
     distributed = any(isinstance(each, DistributedSampler) and each.num_replicas > 1 for each in samplers_of(loader))
     if shard and distributed:
         raise ValueError("shard=True would split what the DistributedSampler has split already: drop one of the two")
@@ -58,7 +68,17 @@ def choose_cutter(
         warn("in_order=False is ignored: workers must agree on the order of batches")
     shard = not distributed if shard is None else shard
     per_worker = batch_size_is == "per_worker"
-    return Cutter(workers.rank, workers.world_size, micro_batch_size, shard, per_worker, loader.drop_last, fills=False)
+    return Cutter(
+        workers.rank,
+        workers.world_size,
+        micro_batch_size,
+        shard,
+        per_worker,
+        loader.drop_last,
+        fills=lockstep,
+        multiple_of=multiple_of,
+        lockstep=lockstep,
+    )
 
 
 def _warn_of_bypassed_hooks(loader: DataLoader) -> None:
@@ -114,10 +134,10 @@ class Loader:
         self._workers, self._generators, self._visit = workers, generators, visit
         self._device = device
         self._prefetch = prefetch and device is not None and has_streams(device)
-        self._fills = {"steps": False, "plain": True}
         seeds = [generator.initial_seed() for generator in generators_of(user)]
         self._generator_seeds = workers.broadcast("engine.prepare_data_loader", seeds)
-        self._sources = {loop: self._source(replace(cutter, fills=fills)) for loop, fills in self._fills.items()}
+        self._cutters = {"steps": cutter, "plain": replace(cutter, fills=True)}  # for each kind of loop
+        self._sources: dict[str, tuple[Cutter, Indexed | Streamed]] = {}
         self._subset = _subset_fingerprint(user.dataset)
         self._streamed = isinstance(user.dataset, IterableDataset)
         self._holdings = Holdings.of(user.dataset)
@@ -164,9 +184,7 @@ class Loader:
 
     def deal(self, fills: bool, in_rounds: bool) -> None:
         """Sets whether a worker with no micro-batch in a step gets a filler, and how micro-batches are dealt."""
-        if (fills, in_rounds) != (self._fills["steps"], self.cutter.in_rounds):
-            self._fills["steps"], self.cutter = fills, replace(self.cutter, in_rounds=in_rounds)
-            self._sources["steps"] = self._source(replace(self.cutter, fills=fills))
+        self._cutters["steps"] = replace(self.cutter, fills=fills or self.cutter.lockstep, in_rounds=in_rounds)
 
     def training_epoch(self) -> Iterator[tuple[Share, Place]]:
         """The shares from `place` to the end of its epoch, or of the next, each with the place after it."""
@@ -176,6 +194,27 @@ class Loader:
                 break
         self._restored = False
         return self._training_shares(Place(self.place.epoch + 1) if self.place.ended else self.place)
+
+    def evaluation(self, fills: bool, fingerprints: list[int]) -> Generator[tuple[MicroBatch, Any], None, None]:
+        """This worker's micro-batches of all the data, with the same draws at every call. It moves no place.
+
+        With `fills`, fillers make them equally many on all workers. `fingerprints` gets each global batch's.
+        """
+        self._warn_if_padded()
+        cutter = self._cutters["evaluation"] = replace(self.cutter, fills=fills or self.cutter.lockstep)
+        # Not the engine's own object, which would leave the putting back to a plain loop around this one.
+        generators = Generators(self._generators.seed, self._workers.devices)
+        with generators.borrowed():
+            for share, after in self._read("evaluation", Place()):
+                fingerprints.append(share.fingerprint)
+                missing = max(share.counts) - len(share.sizes) if cutter.fills else 0
+                sizes, first = share.sizes + [0] * missing, sum(share.counts[: cutter.rank])
+                batches = self.on_device(share.micro_batches + (share.micro_batches[:1] or share.filler) * missing)
+                for number, (size, batch) in enumerate(zip(sizes, batches, strict=True)):
+                    generators.visit("evaluation", after.batches, 0, first + number)
+                    record = MicroBatch(share, size, first + number, size == 0, is_last=number == len(sizes) - 1)
+                    with self._visit(record, 1):
+                        yield record, batch
 
     def on_device(self, micro_batches: list[Any]) -> Iterator[Any]:
         if self._device is None:
@@ -212,17 +251,21 @@ class Loader:
             finally:
                 self._plain.end(epoch)
 
-    def _source(self, cutter: Cutter) -> Indexed | Streamed:
-        if isinstance(self.user.dataset, IterableDataset):
-            return Streamed(self.user, cutter)
-        return Indexed(self.user, cutter, self._generator_seeds)
+    def _source(self, loop: str, cutter: Cutter) -> Indexed | Streamed:
+        """It is kept for as long as the cut stays the same, and so are its persistent loader processes."""
+        if loop not in self._sources or self._sources[loop][0] != cutter:
+            user, seeds = self.user, self._generator_seeds
+            self._sources[loop] = cutter, Streamed(user, cutter) if self._streamed else Indexed(user, cutter, seeds)
+        return self._sources[loop][1]
 
     def _read(self, loop: str, start: Place) -> Iterator[tuple[Share, Place]]:
         # The training order must not depend on which other loaders were prepared, as a default name does.
         purpose = loop if loop == "steps" else f"{loop} {self.name}"
-        shares = with_due_checked(self._sources[loop].read(self._generators.seed, purpose, start), start, self.name)
+        cutter = self._cutters[loop]
+        shares = self._source(loop, cutter).read(self._generators.seed, purpose, start)
+        shares = with_due_checked(shares, start, self.name)
         if not self.cutter.shard:
-            shares = aligned(shares, start, self._workers, self._fills[loop], self._same_dataset)
+            shares = aligned(shares, start, self._workers, cutter, self._same_dataset)
         if self._prefetch:
             shares = (item for item, _ in with_next(map(self._start_copy, shares)))
         empty = start.batches == 0
@@ -269,6 +312,15 @@ class Loader:
                 "fewer workers"
             )
 
+    def _warn_if_padded(self) -> None:
+        for sampler in samplers_of(self.user):
+            samples = length_of(self.user.dataset)
+            if isinstance(sampler, DistributedSampler) and sampler.total_size != samples:
+                warn(
+                    f"the DistributedSampler of loader {self.name!r} makes {sampler.total_size} samples of {samples}, "
+                    "so the means are not the data set's: leave it out, and the prepared loader shares the samples out"
+                )
+
     def _start_copy(self, item: tuple[Share, Place]) -> tuple[Share, Place]:
         share, place = item
         assert self._device is not None
@@ -302,10 +354,10 @@ class Loader:
         if Place(**state["place"]) == Place() and state["plain_place"] is None:
             return  # Nothing had been read that a change could invalidate.
         for what, now in self._layout().items():
-            if (stored := state["layout"].get(what)) == now:
+            if (stored := ({"multiple_of": 1} | state["layout"]).get(what)) == now:
                 continue
             change = f"loader {self.name!r} had {what} {stored} in the checkpoint, and has {now} now"
-            if what == "micro_batch_size":
+            if what in ("micro_batch_size", "multiple_of"):
                 warn(f"{change}: dropout, augmentation and BatchNorm will differ from here on")
             else:
                 raise ValueError(f"{change}: go back to {stored}, or start a new run from load(path, models_only=True)")
@@ -341,6 +393,7 @@ class Loader:
             "steps per epoch": self._batch_size() and length_of(self),
             "num_workers": self.user.num_workers if self._streamed else None,
             "micro_batch_size": self.cutter.micro_batch_size,
+            "multiple_of": self.cutter.multiple_of,
         }
 
 

@@ -1,6 +1,7 @@
 """Cuts a global batch into micro-batches and hands them to workers. Index arithmetic only."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from samestep.dividing import worker_range
@@ -14,21 +15,33 @@ class Cut(NamedTuple):
     stop: int
 
 
-def cut_global(samples: int, micro_batch_size: int | None, world_size: int) -> list[list[Cut]]:
+def cut_global(samples: int, micro_batch_size: int | None, world_size: int, multiple_of: int = 1) -> list[list[Cut]]:
     """Each worker's micro-batches of one global batch. With a `micro_batch_size`, the cuts ignore `world_size`."""
     if micro_batch_size is None:
-        shares = (worker_range(samples, rank, world_size) for rank in range(world_size))
-        return [[Cut(0, share.start, share.stop)] if share else [] for share in shares]
-    cuts = _cuts_of(0, samples, micro_batch_size)
+        groups = max(samples // multiple_of, min(samples, 1))
+        shares = (worker_range(groups, rank, world_size) for rank in range(world_size))
+        cuts = _cuts_at(0, [share.start * multiple_of for share in shares if share], samples)
+    else:
+        cuts = _cuts_of(0, samples, micro_batch_size, multiple_of)
     runs = (worker_range(len(cuts), rank, world_size) for rank in range(world_size))
     return [cuts[run.start : run.stop] for run in runs]
 
 
-def cut_per_worker(parts: Sequence[int], micro_batch_size: int | None, world_size: int) -> list[list[Cut]]:
+def cut_per_worker(
+    parts: Sequence[int], micro_batch_size: int | None, world_size: int, multiple_of: int = 1
+) -> list[list[Cut]]:
     """Each worker's micro-batches when the worker of rank r is due part r, of `parts[r]` samples."""
-    owned = [_cuts_of(part, samples, micro_batch_size or samples) for part, samples in enumerate(parts)]
+    owned = [_cuts_of(part, samples, micro_batch_size or samples, multiple_of) for part, samples in enumerate(parts)]
     return owned + [[] for _ in range(world_size - len(parts))]
 
 
-def _cuts_of(part: int, samples: int, size: int) -> list[Cut]:
-    return [Cut(part, start, min(start + size, samples)) for start in range(0, samples, size or 1)]
+def _cuts_of(part: int, samples: int, size: int, multiple_of: int) -> list[Cut]:
+    starts = list(range(0, samples, size or 1))
+    if len(starts) > 1 and samples - starts[-1] < multiple_of:
+        # Too small a rest takes samples from the piece before it: all of them, if that has none to spare.
+        starts[-1:] = [starts[-1] - multiple_of] if size > multiple_of else []
+    return _cuts_at(part, starts, samples)
+
+
+def _cuts_at(part: int, starts: list[int], samples: int) -> list[Cut]:
+    return [Cut(part, start, stop) for start, stop in pairwise([*starts, samples])]

@@ -30,6 +30,7 @@ class Share(NamedTuple):
     fingerprint: int  # a packed `BatchCheck` of the global batch, for workers to compare
     filler: list[Any]  # one micro-batch to repeat, if this worker has none and must run the loop's body
     trace: Trace = Trace()
+    lockstep: bool = False  # whether all workers must run equally many micro-batches, whatever the strategy
 
 
 @dataclass(slots=True, eq=False)
@@ -67,6 +68,8 @@ class Cutter:
     drop_last: bool
     fills: bool
     in_rounds: bool = False
+    multiple_of: int = 1
+    lockstep: bool = False
 
     @property
     def parts(self) -> int:
@@ -87,11 +90,11 @@ class Cutter:
         """Calls `load` on this worker's slices of `parts`, each under the seed of its place."""
         sizes = [len(part) for part in parts]
         if not self.shard:
-            plan, rank = cut_global(sizes[0], self.micro_batch_size, 1), 0
+            plan, rank = cut_global(sizes[0], self.micro_batch_size, 1, self.multiple_of), 0
         elif self.per_worker:
-            plan, rank = cut_per_worker(sizes, self.micro_batch_size, self.world_size), self.rank
+            plan, rank = cut_per_worker(sizes, self.micro_batch_size, self.world_size, self.multiple_of), self.rank
         else:
-            plan, rank = cut_global(sizes[0], self.micro_batch_size, self.world_size), self.rank
+            plan, rank = cut_global(sizes[0], self.micro_batch_size, self.world_size, self.multiple_of), self.rank
         counts = [len(cuts) for cuts in plan]
         places = places_of(counts, rank, self.in_rounds)
         first = 0 if self.shard else self.rank * _PLACES_PER_WORKER
@@ -106,7 +109,8 @@ class Cutter:
         micro_batches: Any = Parcel(fetched) if len(own) > 1 and get_worker_info() else list(fetched)
         filler = [fetch(plan[0][0], 0)] if self.fills and not own else []
         check = BatchCheck(exact, trace.sketch).pack()
-        return Share(micro_batches, [cut.stop - cut.start for cut in own], counts, sum(sizes), check, filler, trace)
+        own_sizes = [cut.stop - cut.start for cut in own]
+        return Share(micro_batches, own_sizes, counts, sum(sizes), check, filler, trace, self.lockstep)
 
 
 def unchanged(value: Any) -> Any:

@@ -6,7 +6,7 @@ Its message for each batch also shows whether the batches really are each worker
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from samestep.data.share import Place, Share
+from samestep.data.share import Cutter, Place, Share
 from samestep.workers import Workers
 from samestep.workers.metrics import BatchCheck
 
@@ -53,7 +53,7 @@ def aligned(
     own: Iterator[tuple[Share, Place]],
     start: Place,
     workers: Workers,
-    fills: bool,
+    cutter: Cutter,
     same_dataset: Callable[[int, int], bool],
 ) -> Iterator[tuple[Share, Place]]:
     """Each worker's own shares as parts of common steps, until the last worker runs out.
@@ -74,14 +74,12 @@ def aligned(
         if not any(counts):
             return
         spare = share.micro_batches[:1] or spare
-        if fills and first and not all(counts):
+        if cutter.fills and first and not all(counts):
             lent = workers.broadcast(NEXT_BATCH, spare, source=counts.index(max(counts)))
             spare = spare or lent
         first = False
         repeated = repeated or any(same_dataset(*pair) for pair in _pairs_that_read_alike(everyone))
         place = after._replace(batches=place.batches + 1, ended=all(status.ended for status in everyone))
         samples, check = sum(status.samples for status in everyone), BatchCheck(repeated=repeated).pack()
-        yield (
-            Share(share.micro_batches, share.sizes, counts, samples, check, spare if fills else [], share.trace),
-            place,
-        )
+        common = share._replace(counts=counts, samples=samples, fingerprint=check, lockstep=cutter.lockstep)
+        yield common._replace(filler=spare if cutter.fills else []), place

@@ -1,5 +1,6 @@
 """Puts workers' evaluation results together into those of one process, once it is known that they share a batch."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -63,25 +64,48 @@ def gather(workers: Workers, value: Any, samples: int | None, fingerprint: int, 
     return Joiner([count for _, count in kept], lists).join([part for part, _ in kept], value)
 
 
-def mean(workers: Workers, value: float | torch.Tensor, weight: float | torch.Tensor, fingerprint: int) -> Any:
+def mean(workers: Workers, value: Any, weight: float | torch.Tensor, fingerprint: int) -> Any:
     """Σ weight·value / Σ weight over the workers, in float64. A value of weight 0 is dropped, even if it is NaN."""
     if not float(weight) >= 0:
         raise ValueError(f"weight={weight!r} must be a number of items, 0 or more")
+    own = {path: _in_float64(part).flatten().tolist() for path, part in _parts(value)}
+    fingerprints, weights, everyone = zip(
+        *workers.exchange("engine.mean", (fingerprint, float(weight), own)), strict=True
+    )
+    if any(each.keys() != own.keys() for each in everyone):
+        keys = [[".".join(map(str, path)) for path in each] for each in everyone]
+        raise ValueError(f"engine.mean needs the same keys from every worker, and got {keys}: give each all of them")
+    for path in everyone[0]:
+        if len(set(lengths := [len(each[path]) for each in everyone])) > 1:
+            raise ValueError(
+                f"engine.mean needs as many numbers from every worker, and got {lengths}: "
+                "take the mean over the samples first, or use engine.gather"
+            )
+    check_same_data(list(fingerprints), repeats_matter=False)
+    column = _in_float64(weights)[:, None]
+    counts = column[:, 0] > 0
+
+    def averaged(part: Any, path: tuple[Any, ...]) -> Any:
+        if isinstance(part, Mapping):
+            return {key: averaged(item, (*path, key)) for key, item in part.items()}
+        rows = _in_float64([each[path] for each in everyone])[counts]
+        result = rows[0] if len(rows) == 1 else (column[counts] * rows).sum(0) / column.sum()
+        result = result.view(_in_float64(part).shape)
+        if not isinstance(part, torch.Tensor):
+            return result.tolist()
+        return result.to(part.dtype if part.is_floating_point() else torch.get_default_dtype()).to(part.device)
+
+    return averaged(value, ())
+
+
+def _parts(value: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], Any]]:
+    """What nested dicts hold, each with the keys that lead to it."""
+    if not isinstance(value, Mapping):
+        return [(path, value)]
+    return [part for key, item in value.items() for part in _parts(item, (*path, key))]
+
+
+def _in_float64(value: Any) -> torch.Tensor:
     # Each move and each cast is a call of its own, since a call that does both may cast on a device with no float64.
     on_host = map_leaves(lambda tensor: tensor.detach().cpu(), value, torch.is_tensor)
-    exact = torch.as_tensor(on_host, dtype=torch.float64, device="cpu")
-    own = [fingerprint, float(weight), *exact.flatten().tolist()]
-    everyone = workers.exchange("engine.mean", own)
-    if len({len(row) for row in everyone}) > 1:
-        raise ValueError(
-            f"engine.mean needs as many numbers from every worker, and got {[len(row) - 2 for row in everyone]}: "
-            "take the mean over the samples first, or use engine.gather"
-        )
-    rows = torch.tensor(everyone, dtype=torch.float64, device="cpu")
-    check_same_data(rows[:, 0].tolist(), repeats_matter=False)
-    rows = rows[rows[:, 1] > 0]
-    weights, values = rows[:, 1:2], rows[:, 2:]
-    result = (values[0] if len(rows) == 1 else (weights * values).sum(0) / weights.sum()).view(exact.shape)
-    if not isinstance(value, torch.Tensor):
-        return result.tolist()
-    return result.to(value.dtype if value.is_floating_point() else torch.get_default_dtype()).to(value.device)
+    return torch.as_tensor(on_host, dtype=torch.float64, device="cpu")
