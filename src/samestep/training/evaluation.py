@@ -59,7 +59,7 @@ def evaluate(
             if own.error and workers.world_size == 1:
                 break
     everyone = workers.exchange("engine.evaluate", own)
-    terms = defaultdict(list)
+    terms: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for each in everyone:
         if each.error:
             raise each.error
