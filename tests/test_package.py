@@ -68,7 +68,8 @@ PUBLIC = {
 }
 ENGINE = (
     "prepare_model prepare_optimizer prepare_data_loader init_components autocast to_device steps backward unscale "
-    "discard step gather mean barrier print main_first is_filler checkpoint save load full_state_dict profile"
+    "discard backward_global "
+    "step gather mean barrier print main_first is_filler checkpoint save load full_state_dict profile"
 )
 
 

@@ -1,6 +1,6 @@
 """`Engine`: wires workers, data, precision, a strategy and checkpoints into one training step."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from tqdm import tqdm
 from samestep import checkpoint
 from samestep.checkpoint.layout import plain_key
 from samestep.checkpoint.store import StrPath
+from samestep.data.held import NoData
 from samestep.data.loader import Loader, choose_cutter
 from samestep.data.seeds import Generators, make_deterministic
 from samestep.data.transfer import has_streams, to_device
@@ -26,6 +27,7 @@ from samestep.precision import LossScale, Precision
 from samestep.reporting import raise_deferred
 from samestep.torch_private import uncompiled
 from samestep.training.checks import Checks
+from samestep.training.global_loss import backward_global
 from samestep.training.loop import Limits, Loop
 from samestep.training.machine import Members, StepMachine
 from samestep.training.master_bits import MasterBits
@@ -34,7 +36,7 @@ from samestep.training.optimizers import Prepared, check_optimizer
 from samestep.training.profile import Stopwatch
 from samestep.training.registry import Registry
 from samestep.training.result import StepResult
-from samestep.training.step import Step
+from samestep.training.step import Step, batch_of
 from samestep.workers import Workers, metrics
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
@@ -258,13 +260,21 @@ class Engine:
         return to_device(batch, self.device)
 
     def steps(
-        self, loader: Loader, *, epochs: int | None = None, max_steps: int | None = None, progress: bool = True
+        self,
+        loader: Loader | None = None,
+        *,
+        epochs: int | None = None,
+        max_steps: int | None = None,
+        progress: bool = True,
     ) -> Iterator[Step]:
         """Yields a `Step` for each global batch, until the loader has had `epochs` or the run has had `max_steps`.
 
         Both count from the start of the run, across resumes. With neither, each call runs one more epoch.
+        Without a loader, steps take their data from `Step.over`, and go on until `max_steps` or `Step.stop`.
         """
-        if not any(loader is each for each in self._loop.loaders):
+        if loader is None and epochs is not None:
+            raise ValueError("without a loader there are no epochs: give max_steps")
+        if loader is not None and not any(loader is each for each in self._loop.loaders):
             raise TypeError("engine.steps needs what this engine's prepare_data_loader returned: prepare the loader")
         for name, limit in (("epochs", epochs), ("max_steps", max_steps)):
             if limit is not None and not (hasattr(limit, "__index__") and limit >= 0):
@@ -272,20 +282,41 @@ class Engine:
         self._settle()
         self._machine.allow("steps")
         check_unchanged(self._run.models, self._strategy.sharding.index)
+        if loader is None:
+            return self._loop.steps(NoData(self._workers), Limits(None, max_steps), progress)
         loader.deal(self._strategy.gradients.reduces_every_backward, self._strategy.gradients.in_rounds)
         if self._bitwise:
             loader.check_bitwise()
         return self._loop.steps(loader, Limits(epochs, max_steps), progress)
 
-    def backward(self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None) -> None:
+    def backward(
+        self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, reduction: str = "mean"
+    ) -> None:
         """Adds the gradient of `loss`, a mean over `weight` items: by default, the micro-batch's samples.
 
         A language model passes its number of tokens. Several calls on one micro-batch add up; they must give the same
         weight, which counts once. Without a prepared loader, each call is a micro-batch of weight 1.
+
+        With `reduction="sum"`, the micro-batches' losses add up to the step's and nothing is divided. With
+        `Step.total`, that gives each term of a loss its own denominator.
         """
         raise_deferred()
         self._run.changes.begin()
-        self._machine.backward(loss, weight)
+        self._machine.backward(loss, weight, reduction)
+
+    def backward_global(
+        self, step: Iterable[Any], forward: Callable[[Any], Any], loss: Callable[[Any], torch.Tensor]
+    ) -> torch.Tensor:
+        """Adds the gradient of a loss across samples, such as CLIP's, in one micro-batch's memory. Returns the loss.
+
+        Args:
+            step: the step, or the result of its `over`.
+            forward: takes a micro-batch, and returns tensors with a row for each sample, or containers of them. It runs
+                twice with the same random numbers, unless this worker has just one micro-batch.
+            loss: takes those outputs for the whole global batch, in data order.
+        """
+        raise_deferred()
+        return backward_global(self._machine, self._run.models, batch_of(step), forward, loss)
 
     def unscale(self, *optimizers: Optimizer) -> None:
         """Makes `.grad` the step's true mean gradient now, in every prepared model, at the cost of a pass.

@@ -27,6 +27,10 @@ Parts = dict[int, Tensor]
 """Reduced gradients by parameter index: for each, the rows that this worker updates."""
 
 
+class EditedGradient(RuntimeError):
+    """The script has changed `.grad` before it was reduced."""
+
+
 class Turn(NamedTuple):
     """Where in its step a backward pass is. The default is one that no prepared loader stands behind."""
 
@@ -132,6 +136,10 @@ class Gradients:
             with trainable(parameter):
                 parameter.register_post_accumulate_grad_hook(partial(_on_gradient, weakref.ref(self), index))
 
+    def take_doubts(self) -> set[str]:
+        doubts, self.doubts = self.doubts, set()
+        return doubts
+
     def begin_pass(self, number: int, counts: tuple[int, ...]) -> None:
         """All workers start on micro-batches, of which each has `counts[rank]`."""
         self._counts[number] = counts
@@ -183,7 +191,7 @@ class Gradients:
                 self._own.add(index, plain(by_hand), Lane(call=-1 - len(self._own.lanes())), 0)
         if problem:
             self.is_spoiled = True
-            raise RuntimeError(problem)
+            raise EditedGradient(problem)
 
     def tally(self) -> Tally:
         """What the other workers must know before `reduce`. All call it together, with `.grad` hidden."""
@@ -234,7 +242,7 @@ class Gradients:
 
     def clear(self, stepped: str = "") -> None:
         """Drops all gradients. `stepped` names the optimizers that used them."""
-        self._shown = []
+        self._shown, self.work = [], None
         for parameter in self._sharding.parameters:
             parameter.grad = None
         self._begin_update()
@@ -292,6 +300,8 @@ class Gradients:
 
     def _arrive(self, index: int, gradient: Tensor, turn: Turn) -> None:
         assert self._running is not None
+        if not isinstance(self._running.factor, Tensor) and self._running.factor == 0:
+            return  # The pass was run only for its collectives, or for the gradients of other tensors.
         gradient = plain(gradient)
         if not is_one(self._running.factor):
             gradient = weighed(gradient, self._running.factor)

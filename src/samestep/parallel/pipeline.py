@@ -294,7 +294,10 @@ class Pipeline(Gradients):
     def _tree_of(self, lane: Lane) -> tuple[tuple[int, ...], int]:
         """How many micro-batches each worker adds to the next reduction, and the place of the first."""
         counts = self._counts[lane.pass_number]
-        return round_of(counts, self._turn.number) if self._by_rounds() else (counts, 0)
+        if not self._by_rounds():
+            return counts, 0
+        # What an earlier pass has left was held back, and so is of its only round.
+        return round_of(counts, self._turn.number if lane.pass_number == self._turn.lane.pass_number else 0)
 
     def _places(self, turn: Turn) -> tuple[int, int]:
         if not self._by_rounds():

@@ -60,9 +60,11 @@ class Checks:
         if self._workers.world_size > 1 or self._bitwise or self.is_saved:
             self._watch.begin_pass(closely=self.is_due or (self._bitwise and self._steps == 1))
 
-    def end_pass(self) -> list[str]:
+    def end_pass(self, in_lockstep: bool) -> list[str]:
         """What the pass has done that makes the result depend on the workers, for `doubt`."""
         doubts, suspicions = self._watch.end_pass()
+        if in_lockstep:  # The model's own collectives may keep its buffers right.
+            doubts, suspicions = [], doubts + suspicions
         for suspicion in suspicions:
             self.tell(suspicion)
         return doubts

@@ -1,19 +1,19 @@
-"""`in_backward=True`: finds out whether weights can be updated while a backward pass is still running.
+"""`in_backward=True`: puts a backward pass off, so that weights can be updated while it is still running.
 
-They can if each gradient arrives once, and nothing reads a weight after its gradient has arrived. No list of layers
+They can be if each gradient arrives once, and nothing reads a weight after its gradient has arrived. No list of layers
 can tell, so each new graph is rehearsed: a backward pass that keeps nothing, with every operator watched.
 """
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from samestep.nested import tensors_in
-from samestep.parallel.gradients import Backward
+from samestep.parallel.gradients import Backward, Gradients, Parts, Tally
 from samestep.parallel.pipeline import Pipeline
 from samestep.parallel.sharding import Sharding
 from samestep.parallel.sums import indices_of
@@ -29,58 +29,74 @@ _REFUSED_NODES = {
 }
 
 
-class PutOff(NamedTuple):
-    """A backward pass that waits for `engine.step`, and the state of torch's generators that it would have met."""
+class Unsuitable(RuntimeError):
+    """Says what keeps a backward pass from updating as it goes, and the way out."""
 
-    job: Backward
-    draws: list[Tensor]
+    def __init__(self, obstacle: str) -> None:
+        super().__init__(f"in_backward=True cannot work with {obstacle}, or leave in_backward out")
 
-    @classmethod
-    def of(cls, job: Backward) -> "PutOff":
-        return cls(job, [get() for get, _ in _generators(job)])
+
+class PutOff:
+    """Holds the backward pass, if any, that waits for `engine.step`."""
+
+    def __init__(self, sharding: Sharding, gradients: Gradients, models: Mapping[str, nn.Module]) -> None:
+        self._sharding, self._models = sharding, models
+        self._pipeline = cast(Pipeline, gradients)  # The strategies that have none refuse in_backward.
+        self._job: Backward | None = None
+        self._draws: list[Tensor] = []  # the state of torch's generators that it would have met
+        self._orders: dict[Hashable, list[int]] = {}  # for each graph that has been seen, that of its gradients
+
+    def keep(self, job: Backward) -> None:
+        self._job, self._draws = job, [get() for get, _ in _generators(job)]
+        self._pipeline.show(index for index, each in enumerate(self._sharding.parameters) if each.requires_grad)
+
+    def forget(self) -> None:
+        self._job = None
+
+    def run(self) -> None:
+        """Runs it in the ordinary way."""
+        if (job := self._job) is not None:
+            with self._drawing_as_then():
+                self._job = None
+                self._pipeline.backward(job)
+
+    def foresee(self, wanted: int) -> tuple[Tally | None, list[int]]:
+        """What it will add, and the order of its gradients. Raises `Unsuitable`, changing nothing."""
+        if (job := self._job) is None:
+            return None, []
+        graph = None if job.loss is None else (self._outline(job.loss), wanted)
+        if graph not in self._orders:
+            if len(self._orders) >= _MOST_GRAPHS:
+                self._orders.clear()
+            self._orders[graph] = [] if graph is None else self._rehearse(job, wanted)
+        counts = isinstance(job.factor, Tensor) or job.factor != 0
+        return self._pipeline.tally_of(job, self._orders[graph] if counts else []), self._orders[graph]
+
+    def stream(
+        self,
+        own: Tally | None,
+        everyone: Tally,
+        wanted: int,
+        order: list[int],
+        deliver: Callable[[Parts], None],
+        runs_again: bool,
+    ) -> None:
+        """Runs it as `Pipeline.stream` does. `own` and `order` are from `foresee`, here and on the main worker."""
+        coming = set(indices_of(own.present if own else 0))
+        with self._drawing_as_then():
+            self._pipeline.stream(self._job, coming, everyone, wanted, order, deliver, keep_graph=runs_again)
 
     @contextmanager
-    def drawing_as_then(self) -> Iterator[None]:
-        generators = _generators(self.job)
+    def _drawing_as_then(self) -> Iterator[None]:
+        generators = [] if self._job is None else _generators(self._job)
         now = [get() for get, _ in generators]
-        for (_, put), state in zip(generators, self.draws, strict=True):
+        for (_, put), state in zip(generators, self._draws, strict=False):
             put(state)
         try:
             yield
         finally:
             for (_, put), state in zip(generators, now, strict=True):
                 put(state)
-
-
-def _generators(job: Backward) -> list[tuple[Callable[[], Tensor], Callable[[Tensor], None]]]:
-    found: list[tuple[Any, Any]] = [(torch.get_rng_state, torch.set_rng_state)]
-    if job.loss is not None and (device := job.loss.device).type != "cpu":
-        module = torch.get_device_module(device)
-        found.append((lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device)))
-    return found
-
-
-class Unsuitable(Exception):
-    """Says what keeps a backward pass from updating as it goes, and the way out."""
-
-
-class Rehearsals:
-    """For each graph that has been seen, the order in which its gradients arrive."""
-
-    def __init__(self, sharding: Sharding, models: Mapping[str, nn.Module]) -> None:
-        self._sharding, self._models = sharding, models
-        self._orders: dict[Hashable, list[int]] = {}
-
-    def arrivals(self, pipeline: Pipeline, put_off: PutOff, wanted: int) -> list[int]:
-        """The parameters that the backward pass gives a gradient, in order. Raises `Unsuitable`, changing nothing."""
-        if put_off.job.loss is None:
-            return []
-        graph = self._outline(put_off.job.loss), wanted
-        if graph not in self._orders:
-            if len(self._orders) >= _MOST_GRAPHS:
-                self._orders.clear()
-            self._orders[graph] = self._rehearse(pipeline, put_off, wanted)
-        return self._orders[graph]
 
     def _outline(self, loss: Tensor) -> Hashable:
         """How many nodes of each kind the graph has, and which parameters it leads to."""
@@ -105,13 +121,13 @@ class Rehearsals:
             raise Unsuitable(_REFUSED_NODES[kind])
         return frozenset(kinds.items()), frozenset(leaves)
 
-    def _rehearse(self, pipeline: Pipeline, put_off: PutOff, wanted: int) -> list[int]:
-        entries = self._sharding.plan.entries
+    def _rehearse(self, job: Backward, wanted: int) -> list[int]:
+        pipeline, entries = self._pipeline, self._sharding.plan.entries
         buffers = {key: each for name, model in self._models.items() for key, each in model.named_buffers(name)}
         kept = {name: buffer.clone() for name, buffer in buffers.items()}
         trained = (index for index in indices_of(wanted) if self._sharding.parameters[index].requires_grad)
-        with put_off.drawing_as_then(), _Reads(self._sharding, trained, pipeline) as reads:
-            pipeline.rehearse(put_off.job)
+        with self._drawing_as_then(), _Reads(self._sharding, trained, pipeline) as reads:
+            pipeline.rehearse(job)
         changed = [name for name, buffer in buffers.items() if fingerprint(buffer) != fingerprint(kept[name])]
         for name in changed:
             buffers[name].data.copy_(kept[name])
@@ -128,6 +144,14 @@ class Rehearsals:
                 "weight.detach() does: use weight.detach().clone(), outside any activation checkpoint"
             )
         return list(pipeline.arrivals)
+
+
+def _generators(job: Backward) -> list[tuple[Callable[[], Tensor], Callable[[Tensor], None]]]:
+    found: list[tuple[Any, Any]] = [(torch.get_rng_state, torch.set_rng_state)]
+    if job.loss is not None and (device := job.loss.device).type != "cpu":
+        module = torch.get_device_module(device)
+        found.append((lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device)))
+    return found
 
 
 class _Reads(OperatorMode):

@@ -11,12 +11,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from samestep.checkpoint import Checkpointer, Run
+from samestep.data.held import NoData
 from samestep.data.loader import Loader
 from samestep.data.share import Place, Share
 from samestep.reporting import defer, warn
 from samestep.training.machine import Members, StepMachine
 from samestep.training.progress import Progress
-from samestep.training.step import Requests, Step
+from samestep.training.state import BegunStep
+from samestep.training.step import Batch, Requests, Step
 from samestep.training.steps import Steps
 
 
@@ -66,7 +68,7 @@ class Loop:
         self._trains_outside = False
         self._draws: list[Any] | None = None
 
-    def steps(self, loader: Loader, limits: Limits, progress: bool) -> Steps:
+    def steps(self, loader: Loader | NoData, limits: Limits, progress: bool) -> Steps:
         run = self._run()
         assert run is not None
         return Steps(LoopCall(self, run, loader, limits, progress))
@@ -77,7 +79,7 @@ class Loop:
             call.close()
         return call is not None and call.is_open
 
-    def enter(self, call: "LoopCall", loader: Loader, limits: Limits) -> Limits:
+    def enter(self, call: "LoopCall", loader: Loader | NoData, limits: Limits) -> Limits:
         """Makes `call` the running one, and returns the limits that it is to go by."""
         if self.is_running():
             raise RuntimeError(
@@ -86,7 +88,7 @@ class Loop:
         self._current = weakref.ref(call)
         if self.final is not None and not limits.exceed(self.final):
             return Limits(None, 0)
-        if limits != (None, None):
+        if limits != (None, None) or isinstance(loader, NoData):
             return limits
         self._unlimited_calls[loader] += 1
         if self._unlimited_calls[loader] == 2 and self.steps_done and not self.has_stepped:
@@ -145,13 +147,13 @@ class Loop:
 class LoopCall:
     """One call of `engine.steps`: not begun, open (and perhaps paused), or closed."""
 
-    def __init__(self, loop: Loop, run: Run, loader: Loader, limits: Limits, progress: bool) -> None:
+    def __init__(self, loop: Loop, run: Run, loader: Loader | NoData, limits: Limits, progress: bool) -> None:
         self.is_open = self.is_paused = False
         self._loop, self._loader, self._asked, self._shows_progress = loop, loader, limits, progress
         self._machine, self._workers, self._checkpointer = loop.machine, loop.workers, loop.checkpointer
         self._run = run
         self._shares: Generator[tuple[Share, Place], None, None] | None = None
-        self._under_way: tuple[Requests, int] | None = None  # the step's requests, and its number of samples
+        self._under_way: tuple[Requests, BegunStep] | None = None
         self._uncounted: Place | None = None
         self._bar: Progress | None = None
         self._first = 0
@@ -220,14 +222,15 @@ class LoopCall:
                 self._checkpointer.listen()
 
     def _begin_step(self, share: Share, place: Place) -> Step:
-        self._under_way, self._uncounted = (Requests(), share.samples), place
-        begun = self._machine.begin(self._loop.steps_done, share)
-        return Step(begun, place, self._loader, self._machine, self._under_way[0])
+        begun, loader = self._machine.begin(self._loop.steps_done, share), self._loader
+        self._under_way, self._uncounted = (Requests(), begun), place
+        own = None if isinstance(loader, NoData) else Batch(begun, share, loader.on_device, self._machine)
+        return Step(begun, place, own, self._machine, self._under_way[0])
 
     def _end_step(self) -> tuple[bool, int]:
         """Whether any worker asked to stop, and the signal that any has received."""
         assert self._under_way is not None
-        loop, checkpointer, (requests, samples) = self._loop, self._checkpointer, self._under_way
+        loop, checkpointer, (requests, begun) = self._loop, self._checkpointer, self._under_way
         self.count_step()
         plain_epochs = [loader.plain_epochs for loader in loop.loaders]
         own = News(requests.stop, requests.final, checkpointer.signal if checkpointer else 0, plain_epochs)
@@ -245,7 +248,7 @@ class LoopCall:
             with loop.stopwatch.span("checkpoint"):
                 checkpointer.after_step(loop.steps_done)
         if self._bar is not None:
-            self._bar.update(loop.steps_done, samples, self._machine.latest, self._machine.skips.total)
+            self._bar.update(loop.steps_done, begun.samples, self._machine.latest, self._machine.skips.total)
         return any(each.stop for each in everyone), max(each.signal for each in everyone)
 
     def _finish(self) -> int:
@@ -284,12 +287,12 @@ class LoopCall:
     def _last_step(self, limits: Limits) -> int | None:
         ends, place = [] if limits.max_steps is None else [limits.max_steps], self._loader.place
         with suppress(TypeError, NotImplementedError):
-            if limits.epochs is not None:
+            if limits.epochs is not None and not isinstance(self._loader, NoData):
                 ends.append(self._loop.steps_done + (limits.epochs - place.epoch) * len(self._loader) - place.batches)
         return min(ends, default=None)
 
 
-def _shares(loop: Loop, loader: Loader, limits: Limits) -> Generator[tuple[Share, Place], None, None]:
+def _shares(loop: Loop, loader: Loader | NoData, limits: Limits) -> Generator[tuple[Share, Place], None, None]:
     """The loader's shares, epoch after epoch, until a limit is reached."""
 
     def goes_on() -> bool:

@@ -22,7 +22,7 @@ class StepResult:
 
     @property
     def loss(self) -> float:
-        """The weighted mean of the losses over the global batch; NaN if their total weight is 0."""
+        """The losses' weighted mean over the global batch, or their sum. A mean of total weight 0 is NaN."""
         return float(self._loss)
 
     @property

@@ -34,15 +34,22 @@ _HALF_APPLIED = (
     "engine.{call} cannot go on from an update that broke off inside its backward pass, which has changed only some "
     "of the weights: start again from a checkpoint"
 )
+_NO_MORE_GRADIENTS: dict[Position | Holding, str] = {
+    Holding.REDUCED: "engine.{call} came after engine.unscale: call engine.step or engine.discard first",
+    Holding.SPOILED: SPOILED,
+    Holding.HALF_APPLIED: _HALF_APPLIED,
+}
 _REFUSALS: dict[str, dict[Position | Holding, str]] = {
-    "backward": {
-        Holding.REDUCED: "engine.backward came after engine.unscale: call engine.step or engine.discard first",
-        Holding.SPOILED: SPOILED,
-        Holding.HALF_APPLIED: _HALF_APPLIED,
-    },
+    "backward": _NO_MORE_GRADIENTS,
     "unscale": {Position.IN_MICRO_BATCH: _UNINDENT, Holding.HALF_APPLIED: _HALF_APPLIED},
     "step": {Position.IN_MICRO_BATCH: _UNINDENT, Holding.HALF_APPLIED: _HALF_APPLIED},
     "discard": {Position.IN_MICRO_BATCH: _UNINDENT, Holding.HALF_APPLIED: _HALF_APPLIED},
+    "backward_global": {
+        Position.IN_MICRO_BATCH: "engine.backward_global makes the passes itself: call it outside `for batch in step`",
+        **_NO_MORE_GRADIENTS,
+    },
+    "over": {Position.IN_MICRO_BATCH: "step.over cuts a whole batch: call it outside any loop over micro-batches"},
+    "total": {Position.IN_MICRO_BATCH: "step.total needs all workers: call it before the loop over micro-batches"},
     "save": {Holding.HALF_APPLIED: _HALF_APPLIED},
     "steps": {Holding.HALF_APPLIED: _HALF_APPLIED},
 }
@@ -54,8 +61,25 @@ class BegunStep:
 
     index: int
     share: Share
+    """The loader's."""
+    latest: Share
+    """That of the latest pass."""
+    samples: int
+    """In the loader's batch and in those of `over`."""
     passes: int = 0
     passes_at_update: int = 0
+
+
+@dataclass(eq=False)
+class Pass:
+    """One loop over a global batch's micro-batches."""
+
+    step: BegunStep
+    number: int
+    """In its step. With a micro-batch's place, it seeds."""
+    turn: Turn
+    """That of its first backward pass."""
+    has_gradients: bool = False
 
 
 @dataclass
@@ -63,6 +87,7 @@ class StepState:
     """All that is known of the step under way. Only `StepMachine` changes it."""
 
     step: BegunStep | None = None
+    current: Pass | None = None
     micro_batch: MicroBatch | None = None
     turn: Turn = field(default_factory=Turn)
     """That of the micro-batch's next backward pass."""
@@ -77,7 +102,7 @@ class StepState:
     def position(self) -> Position:
         if self.step is None:
             return Position.OUTSIDE
-        return Position.IN_STEP if self.micro_batch is None else Position.IN_MICRO_BATCH
+        return Position.IN_STEP if self.current is None else Position.IN_MICRO_BATCH
 
     @property
     def batch(self) -> MicroBatch | None:

@@ -151,9 +151,7 @@ class Updater:
     def _conclude(self, reduced: Reduced, decision: Decision) -> StepResult:
         totals, used_scale = reduced.totals, self._loss_scale.value * 1
         self._loss_scale.update(decision.overflowed, applied=logical_not(decision.skipped))
-        return StepResult(
-            divide(totals.loss, totals.weight), totals.weight, decision.norm, decision.skipped, used_scale
-        )
+        return StepResult(totals.loss, totals.weight, decision.norm, decision.skipped, used_scale)
 
 
 def check_step(prepared: Sequence[Prepared], clip_norm: float | None) -> int:

@@ -168,7 +168,7 @@ class Foreign:
         self.optimizer: Any = optimizer
         # What `wrap` returns has our methods, around the optimizer that does the work.
         self._wrapper: Any = optimizer if isinstance(optimizer, ProtocolOptimizer) else None
-        self._bare_step = inspect.unwrap(type(self.optimizer.optimizer if self._wrapper else optimizer).step)
+        self._bare_step = inspect.unwrap(type(vars(optimizer)["optimizer"] if self._wrapper else optimizer).step)
         self.works_by_tensor = self._bare_step in _STEPS_BY_TENSOR
         self.updates_in_parts = self.works_by_tensor and self._wrapper is None
         self._others: set[Tensor] = set()  # parameters that other workers update
