@@ -66,11 +66,12 @@ PUBLIC = {
     samestep.train: "get_device get_devices prepare_model prepare_data_loader accelerate prepare_optimizer backward "
     "enable_reproducibility",
 }
-ENGINE = (
-    "prepare_model prepare_optimizer prepare_data_loader init_components autocast to_device steps backward unscale "
-    "discard backward_global "
-    "step gather mean barrier print main_first is_filler checkpoint save load full_state_dict profile"
-)
+ENGINE = """
+    prepare_model prepare_optimizer prepare_data_loader init_components autocast to_device
+    steps backward backward_global unscale discard step
+    gather mean evaluate barrier print main_first is_filler
+    checkpoint save load full_state_dict profile
+"""
 
 
 @pytest.mark.parametrize("module", PUBLIC, ids=lambda module: module.__name__)

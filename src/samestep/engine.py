@@ -27,6 +27,7 @@ from samestep.precision import LossScale, Precision
 from samestep.reporting import raise_deferred
 from samestep.torch_private import uncompiled
 from samestep.training.checks import Checks
+from samestep.training.evaluation import Measure, evaluate
 from samestep.training.global_loss import backward_global
 from samestep.training.loop import Limits, Loop
 from samestep.training.machine import Members, StepMachine
@@ -62,6 +63,7 @@ class Engine:
         timeout: how many seconds a worker waits for the others.
         check_every: workers compare their weights, buffers and optimizer state after steps 1, 2, 4, 8, ..., every this
             many, and before each save. `None` turns that off.
+        replicas: under `"fsdp"`, how many copies of the model there are, each sharded over its share of the workers.
 
     Attributes:
         rank: this worker's number, from 0.
@@ -85,9 +87,12 @@ class Engine:
         backend: str | None = None,
         timeout: float | None = None,
         check_every: int | None = 100,
+        replicas: int = 1,
     ) -> None:
         if check_every is not None and (type(check_every) is not int or check_every < 1):
             raise ValueError(f"check_every={check_every!r} must be a whole number of steps, at least 1, or None")
+        if type(replicas) is not int or replicas < 1 or (replicas > 1 and strategy != "fsdp"):
+            raise ValueError(f"replicas={replicas!r} must be a whole number, at least 1, and needs strategy='fsdp'")
         strategy_class = choose_strategy(strategy, accum_dtype, bitwise)
         workers = self._workers = Workers.join(device, backend, timeout)
         self.rank, self.local_rank, self.world_size = workers.rank, workers.local_rank, workers.world_size
@@ -95,7 +100,7 @@ class Engine:
         numbers_on = self.device if has_streams(self.device) else None
         self._precision = Precision(precision, self.device.type)
         loss_scaler = LossScale(loss_scale, self._precision, numbers_on)
-        strategy_ = self._strategy = strategy_class(workers, Settings(self._precision, accum_dtype, bitwise))
+        strategy_ = self._strategy = strategy_class(workers, Settings(self._precision, accum_dtype, bitwise, replicas))
         self._generators = Generators.agreed(seed, workers)
         self._bitwise = bitwise
         if bitwise:
@@ -199,6 +204,8 @@ class Engine:
         shard: bool | None = None,
         move_to_device: bool | torch.device | str = True,
         prefetch: bool = True,
+        multiple_of: int = 1,
+        lockstep: bool = False,
     ) -> Loader:
         """Returns a loader that gives each worker its share of each batch. Its `len` counts steps.
 
@@ -213,10 +220,14 @@ class Engine:
                 workers an iterable dataset must say which.
             move_to_device: `True`, `False` or a device.
             prefetch: on a GPU, copy the next micro-batch while this one computes.
+            multiple_of: no micro-batch is smaller, and only a batch's last may be no multiple. 2 suits BatchNorm and
+                mixup.
+            lockstep: all workers run equally many micro-batches, with fillers, for a model that has collectives in its
+                forward pass.
         """
         if isinstance(loader, Loader) or any(loader is each.user for each in self._loop.loaders):
             raise ValueError("this loader is prepared already: use what the first prepare call returned")
-        cutter = choose_cutter(loader, self._workers, micro_batch_size, batch_size_is, shard)
+        cutter = choose_cutter(loader, self._workers, micro_batch_size, batch_size_is, shard, multiple_of, lockstep)
         name = self._registry.name_for("loader", name, [each.name for each in self._loop.loaders])
         prepared = Loader(
             loader,
@@ -358,9 +369,26 @@ class Engine:
         return metrics.gather(self._workers, value, samples, self._machine.fingerprint_for("gather"), lists)
 
     def mean(self, value: Any, *, weight: float | torch.Tensor = 1) -> Any:
-        """The mean over workers of a number or a tensor, which is itself a mean over `weight` items. Drops fillers."""
+        """The mean over workers of a number, a tensor or a dict of them, each a mean over `weight` items.
+
+        Fillers are dropped.
+        """
         fingerprint = self._machine.fingerprint_for("mean")
         return metrics.mean(self._workers, value, 0 if self.is_filler else weight, fingerprint)
+
+    def evaluate(self, loader: Loader, measure: Measure) -> dict[str, float]:
+        """The exact means over a loader's data, on all workers, with prepared models in eval mode and no gradients.
+
+        `measure(batch)` returns a dict. Each value is a mean over that micro-batch's samples, or `(mean, weight)` for
+        a mean over `weight` items, such as tokens. Modes, generators and the loader's place are left as they were.
+        """
+        if not any(loader is each for each in self._loop.loaders):
+            raise TypeError("engine.evaluate needs what this engine's prepare_data_loader returned: prepare the loader")
+        self._machine.allow("evaluate")
+        self._settle()
+        means = evaluate(loader, measure, self._run.models.values(), self._workers, self._strategy.name == "fsdp")
+        self._settle()
+        return means
 
     def barrier(self) -> None:
         """Waits for all workers."""

@@ -130,9 +130,7 @@ class StepMachine:
     def micro_batches_of(self, share: Share) -> list[MicroBatch]:
         """This worker's, and then fillers if all workers must run equally many."""
         own, rank = len(share.sizes), self._workers.rank
-        length = (
-            max(share.counts) if self._gradients.reduces_every_backward or getattr(share, "lockstep", False) else own
-        )
+        length = max(share.counts) if share.lockstep or self._gradients.reduces_every_backward else own
         places = places_of(share.counts, rank, self._gradients.in_rounds)
         pairs = [*zip(share.sizes, places, strict=True), *[(0, sum(share.counts))] * (length - own)]
         return [MicroBatch(share, size, place, n >= own, n == length - 1) for n, (size, place) in enumerate(pairs)]
@@ -390,7 +388,7 @@ class StepMachine:
             return
         state.current, state.micro_batch, state.turn = None, None, Turn()
         self._generators.move_to("step", current.step.index, current.step.passes)
-        self._agreement.note_doubts(self._checks.end_pass(getattr(current.step.latest, "lockstep", False)))
+        self._agreement.note_doubts(self._checks.end_pass(current.step.latest.lockstep))
         if state.holding is not Holding.REDUCED:
             self._gradients.end_pass(current.turn.lane.pass_number)
 
@@ -410,7 +408,7 @@ class StepMachine:
     def _runs_fillers(self) -> bool:
         """Whether a backward pass may hold collectives, so that even one that counts for nothing must be run."""
         batch = self._state.batch
-        return self._gradients.runs_every_backward or (batch is not None and getattr(batch.share, "lockstep", False))
+        return self._gradients.runs_every_backward or (batch is not None and batch.share.lockstep)
 
     def _add(self, job: Backward, may_wait: bool) -> None:
         state = self._state

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from samestep.parallel.flat import broadcast
+from samestep.tensors import is_dtensor
 from samestep.workers import Workers
 
 
@@ -18,6 +19,11 @@ def check_model(model: nn.Module, workers: Workers) -> None:
         raise TypeError(f"the engine spreads the model itself: pass the module inside this {type(model).__name__}")
     tensors = dict(chain(model.named_parameters(), model.named_buffers()))
     for name, tensor in tensors.items():
+        if is_dtensor(tensor) and workers.world_size > 1:
+            raise ValueError(
+                f"{name} is sharded already, and the engine spreads the model itself: prepare each module once, "
+                "without fully_shard. Under strategy='fsdp', strategy_kwargs={'shard': [...]} names the blocks"
+            )
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise ValueError(
                 f"{name} has no values yet: run a lazy model once, or load its weights, before preparing it"

@@ -50,6 +50,7 @@ _REFUSALS: dict[str, dict[Position | Holding, str]] = {
     },
     "over": {Position.IN_MICRO_BATCH: "step.over cuts a whole batch: call it outside any loop over micro-batches"},
     "total": {Position.IN_MICRO_BATCH: "step.total needs all workers: call it before the loop over micro-batches"},
+    "evaluate": {Position.IN_MICRO_BATCH: _UNINDENT},
     "save": {Holding.HALF_APPLIED: _HALF_APPLIED},
     "steps": {Holding.HALF_APPLIED: _HALF_APPLIED},
 }
