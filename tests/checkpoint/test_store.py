@@ -16,7 +16,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from samestep.checkpoint import writer
-from samestep.checkpoint.format import DamagedCheckpointError, Reader
+from samestep.checkpoint.format import Reader
+from samestep.checkpoint.regions import DamagedFileError
 from samestep.optim import AdamW
 from tests.checkpoint.job import Job, Net, assert_same, names, run
 
@@ -146,7 +147,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_over(tmp_path):
     run(tmp_path, 2)
     flip(next(tmp_path.glob("*/worker-*")), -1)
     before = contents(tmp_path)
-    with pytest.raises(DamagedCheckpointError, match=r"no checkpoint in .* is whole.*fails its checksum"):
+    with pytest.raises(DamagedFileError, match=r"no checkpoint in .* is whole.*fails its checksum"):
         Job().resume(tmp_path)
     assert contents(tmp_path) == before
 
@@ -212,7 +213,7 @@ def test_if_a_users_object_refuses_its_state_the_others_are_put_back(tmp_path):
 @pytest.mark.parametrize("depth", [273, 100_000])
 def test_a_manifest_nested_past_the_limit_is_refused(tmp_path, depth):
     (tmp_path / "manifest.json").write_text("[" * depth + "]" * depth)
-    with pytest.raises(DamagedCheckpointError, match="nests over the limit of 272"):
+    with pytest.raises(DamagedFileError, match="nests over the limit of 272"):
         Reader(tmp_path)
 
 
@@ -230,7 +231,7 @@ def test_the_deepest_state_that_saves_also_loads(tmp_path):
 def test_a_manifest_past_the_size_limit_is_neither_read_nor_written(tmp_path, monkeypatch):
     with (tmp_path / "manifest.json").open("wb") as file:
         file.truncate(2**28 + 1)
-    with pytest.raises(DamagedCheckpointError, match="over the limit of 268,435,456"):
+    with pytest.raises(DamagedFileError, match="over the limit of 268,435,456"):
         Reader(tmp_path)
     monkeypatch.setattr("samestep.checkpoint.format.MANIFEST_BYTES", 50_000)
     with pytest.raises(RuntimeError, match="keep long lists in extra as tensors"):

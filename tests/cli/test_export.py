@@ -47,6 +47,7 @@ def test_one_of_several_models_in_another_type(tmp_path, models, name):
         ("out", ["--model", "small"], "there is no model 'small'"),
         ("out", ["--model", "large", "--dtype", "fp16"], "bias has values beyond the range of torch.float16"),
         ("absent/out", ["--model", "tied"], "a directory that exists"),
+        ("out", ["--model", "tied", "--max-shard-size", "big"], "a size such as '500MB'"),
         ("saved/manifest.json", ["--model", "tied"], "a checkpoint's own file"),
     ],
 )

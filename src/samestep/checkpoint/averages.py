@@ -56,6 +56,6 @@ def plan_average_load(
 
     def read(parameter: Tensor) -> Tensor:
         own = local_rows(parameter) if is_dtensor(parameter) else rows.get(parameter)
-        return reader.view(names[parameter], own if parameter.ndim else None)
+        return reader.read(names[parameter], own if parameter.ndim else None)
 
     return partial(average.restore, stored["updates"], stored["attempts"], stored["weights"], read)

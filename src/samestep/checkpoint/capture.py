@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from samestep.checkpoint import frozen
+from samestep.checkpoint.averages import capture_average
 from samestep.checkpoint.in_place import sharing
 from samestep.checkpoint.layout import identity, local_rows, parameter_names, plain_key
 from samestep.checkpoint.model_state import model_state, unlisted
@@ -15,7 +17,7 @@ from samestep.checkpoint.run import Run, plain_dicts, state_of
 from samestep.checkpoint.tree import encode
 from samestep.tensors import is_dtensor, row_count
 
-SECTIONS = ("models", "optimizers", "parts", "extra", "unlisted", "history")
+SECTIONS = ("models", "optimizers", "averages", "parts", "extra", "unlisted", "history", "exports")
 ANY_WORKER = -1
 
 
@@ -64,6 +66,24 @@ class Snapshot:
         return {name: s.data for name, s in self.slices.items() if s.writer == self.rank and s.data.numel()}
 
 
+def choose_what_is_saved(run: Run, name: str, save: str | bool) -> None:
+    """Take note of `prepare_model`'s `save`, once the model has its weights. All workers call this together."""
+    if save is False:
+        run.unsaved.add(name)
+    elif save == "trainable":
+        run.base_weights[name] = frozen.records(run.workers, "engine.prepare_model", _weights_of(run.models[name]))
+
+
+def find_frozen(run: Run) -> None:
+    """Find the weights of which the next `capture` keeps only checksums. All workers call this together."""
+    for name, at_start in run.base_weights.items():
+        run.frozen[name] = frozen.unchanged(run.workers, _weights_of(run.models[name]), at_start)
+
+
+def _weights_of(model: nn.Module) -> dict[str, Tensor]:
+    return frozen.candidates(model, model_state(model))
+
+
 @torch.no_grad()
 def capture(run: Run, extra: dict[str, Any], *, between_steps: bool = False) -> Snapshot:
     """Describe `run` and `extra` without copying a tensor or talking to another worker."""
@@ -83,16 +103,33 @@ def capture(run: Run, extra: dict[str, Any], *, between_steps: bool = False) -> 
     def add_model(kind: str, name: str, model: nn.Module, writer: int) -> None:
         state = model_state(model)
         section, path, writer = place(kind, name, separate, writer)
-        section[name] = _model(snapshot, {plain_key(model, key): value for key, value in state.items()}, path, writer)
+        records = run.frozen.get(name, {}) if kind == "models" else {}
+        plain = {plain_key(model, key): value for key, value in state.items()}
+        stored = _model(snapshot, {key: value for key, value in plain.items() if key not in records}, path, writer)
+        section[name] = {key: {frozen.TAG: records[key]} if key in records else stored[key] for key in plain}
         if tensors := unlisted(model, state, optimized):
             section, path, writer = place("unlisted", f"{kind}/{name}", separate, writer)
             section[f"{kind}/{name}"] = _model(snapshot, tensors, path, writer)
 
-    for name, model in run.models.items():
+    for name, model in run.saved_models.items():
         add_model("models", name, model, ANY_WORKER)
+        if rank == 0 and (layout := run.export_layout(model)) is not None:
+            snapshot.shared["exports"][name] = layout
+    saved = {parameter for model in run.saved_models.values() for parameter in model.parameters()}
+    for name in run.unsaved:
+        if any(
+            each.requires_grad and each in optimized and each not in saved for each in run.models[name].parameters()
+        ):
+            raise ValueError(
+                f"model {name!r} has save=False, but an optimizer trains it, so a resume would lose its training: "
+                "prepare it with save='all' or 'trainable'"
+            )
     for name, optimizer in run.optimizers.items():
         section, path, writer = place("optimizers", name, separate, ANY_WORKER)
         section[name] = _optimizer(snapshot, run, optimizer, path, writer)
+    for name, average in run.averages.items():
+        section, path, writer = place("averages", name, separate, ANY_WORKER)
+        section[name] = capture_average(snapshot, average, run.rows, path, writer)
     for name, part in run.parts.items():
         section, path, writer = place("parts", name, part.per_worker, 0)
         section[name] = encode(part.state_dict(), path, partial(snapshot.add, writer=writer))

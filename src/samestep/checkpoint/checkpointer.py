@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 from torch.optim.lr_scheduler import LRScheduler
 
 from samestep.checkpoint import ray_storage, store
-from samestep.checkpoint.capture import capture
+from samestep.checkpoint.capture import capture, find_frozen
 from samestep.checkpoint.claim import Claim
 from samestep.checkpoint.foresight import foresee, note_start, shapes_in
-from samestep.checkpoint.format import DamagedCheckpointError, Reader
+from samestep.checkpoint.format import Reader
 from samestep.checkpoint.in_place import shared_spans
 from samestep.checkpoint.overrides import Values, by_owner, initial_values, record
+from samestep.checkpoint.regions import DamagedFileError
 from samestep.checkpoint.restore import open_checked, restore
 from samestep.checkpoint.run import Run, checked_extra, on_main, plain_dicts, together
 from samestep.checkpoint.schedulers import left_out, warning_for
@@ -54,6 +55,7 @@ class Checkpointer:
         self.directory = store.absolute(directory)
         self._run, self._workers = run, run.workers
         self._every, self._keep, self._extra = every, keep, checked_extra(extra)
+        find_frozen(run)
         # State that cannot be saved should fail now, not hours later at the first save.
         self._shapes = together(self._workers, "engine.checkpoint", lambda: shapes_in(capture(run, self._extra)))
         self._unsaved_schedulers = left_out(run, self._extra)
@@ -170,6 +172,7 @@ class Checkpointer:
                     self._warn_of([each for each in left_out(self._run, self._extra) if each in moved])
             return Write(self._run, snapshot, self._staging, header)
 
+        find_frozen(self._run)
         write = together(self._workers, "saving a checkpoint", stage)
         # A new one each time: if this step was saved before, those files must stay until the new ones are whole.
         token = self._workers.broadcast("saving a checkpoint", new_token())
@@ -259,12 +262,12 @@ class Checkpointer:
         for name in self._on_main(lambda: store.to_resume_from(self.directory, steps_done)):
             try:
                 return open_checked(self._workers, self.directory / name), damaged
-            except DamagedCheckpointError as error:
+            except DamagedFileError as error:
                 if name == ".":  # It cannot be set aside.
                     raise
                 damaged[self.directory / name] = str(error)
         if damaged:
-            raise DamagedCheckpointError(
+            raise DamagedFileError(
                 f"no checkpoint in {self.directory} is whole: {'; '.join(damaged.values())}. "
                 "Restore one, or move them away to start from the beginning"
             )

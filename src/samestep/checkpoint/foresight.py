@@ -7,6 +7,7 @@ from torch import nn
 
 from samestep.checkpoint.capture import Snapshot
 from samestep.checkpoint.changes import lost_changes, stored_changes
+from samestep.checkpoint.frozen import record_in
 from samestep.checkpoint.rehearsal import rehearse, twin_of
 from samestep.checkpoint.run import Run
 from samestep.checkpoint.settings import keys_in
@@ -23,11 +24,12 @@ def shapes_in(snapshot: Snapshot) -> Shapes:
     for model, state in (snapshot.shared["models"] | snapshot.own["models"]).items():
         names = {key: None if key.endswith("_extra_state") else tensor_name(data) for key, data in state.items()}
         shapes[model] = {key: None if name is None else snapshot.slices[name].shape for key, name in names.items()}
+        shapes[model] |= {key: record[1] for key, data in state.items() if (record := record_in(data))}
     return shapes
 
 
 def _objects(run: Run, extra: Mapping[str, Any]) -> dict[str, Any]:
-    models = {f"model {name!r}": model for name, model in run.models.items()}
+    models = {f"model {name!r}": model for name, model in run.saved_models.items()}
     return models | {f"extra[{name!r}]": item for name, item in extra.items()}
 
 

@@ -1,6 +1,5 @@
 """The files of one checkpoint: a JSON manifest, and one safetensors file of slices for each worker."""
 
-import contextlib
 import errno
 import json
 import os
@@ -11,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
+from samestep.checkpoint import regions
+from samestep.checkpoint.meter import Meter
+from samestep.checkpoint.regions import DamagedFileError, Region, Stored
 from samestep.checkpoint.tree import DTYPES, MAX_DEPTH
 from samestep.tensors import row_count
 
@@ -26,14 +26,6 @@ MANIFEST_DEPTH = 4 * MAX_DEPTH + 16  # A level of a value takes up to four of JS
 DATA_FILE = re.compile(r"worker-\d+-[0-9a-f]{8}\.safetensors")
 # How CIFS and FUSE mounts say that they have no such operation. A failing or full disk says something else.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EBADF, errno.EISDIR)
-
-
-class DamagedCheckpointError(ValueError):
-    """A file of a checkpoint is missing, or does not hold what was written to it."""
-
-    @classmethod
-    def at(cls, file: Path, fault: str) -> "DamagedCheckpointError":
-        return cls(f"{file} is damaged: {fault}")
 
 
 def checksum(tensor: Tensor) -> int:
@@ -54,29 +46,12 @@ def sync(path: Path) -> None:
             raise
 
 
-def map_tensors(file: Path) -> Any:
-    """Open a safetensors file for reading."""
-    try:
-        os.fspath(file).encode()
-    except UnicodeEncodeError:
-        # safetensors takes only UTF-8 paths, and a descriptor's path is one.
-        with file.open("rb") as stream:
-            return safe_open(f"/dev/fd/{stream.fileno()}", framework="pt")
-    return safe_open(file, framework="pt")
-
-
-def write_tensors(file: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    """Write and sync a safetensors file."""
-    try:
-        save_file(tensors, file, metadata)
-    except SafetensorError as error:
-        code = re.search(r"os error (\d+)", str(error))
-        if code is None:
-            raise
-        raise OSError(int(code[1]), os.strerror(int(code[1])), str(file)) from None
-    # safetensors makes its files private; whoever may read the directory should be able to read them.
-    with contextlib.suppress(OSError):  # Some mounts have one mode for all files.
-        file.chmod(file.parent.stat().st_mode & 0o664)
+def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
+    """Write and sync a safetensors file of contiguous CPU tensors."""
+    tensors = regions.in_file_order(tensors)
+    with file.open("wb") as stream:
+        stream.write(regions.header_for(tensors))
+        stream.writelines(regions.bytes_of(tensor) for tensor in tensors.values() if tensor.numel())
     sync(file)
 
 
@@ -117,15 +92,15 @@ def write_manifest(directory: Path, contents: dict[str, Any]) -> None:
 
 def _parse(file: Path) -> Any:
     """No save goes past the limits, so a file that does is damaged."""
-    too_deep = DamagedCheckpointError.at(file, f"it nests over the limit of {MANIFEST_DEPTH} levels")
+    too_deep = DamagedFileError.at(file, f"it nests over the limit of {MANIFEST_DEPTH} levels")
     if not file.is_file():
-        raise DamagedCheckpointError.at(file, "it is missing")
+        raise DamagedFileError.at(file, "it is missing")
     if (size := file.stat().st_size) > MANIFEST_BYTES:
-        raise DamagedCheckpointError.at(file, f"it has {size:,} bytes, over the limit of {MANIFEST_BYTES:,}")
+        raise DamagedFileError.at(file, f"it has {size:,} bytes, over the limit of {MANIFEST_BYTES:,}")
     try:
         parsed = json.loads(file.read_bytes())
     except ValueError:
-        raise DamagedCheckpointError.at(file, "it is not valid JSON") from None
+        raise DamagedFileError.at(file, "it is not valid JSON") from None
     except RecursionError:
         raise too_deep from None
     level: list[Any] = [[parsed]]
@@ -142,90 +117,74 @@ def read_manifest(directory: Path) -> dict[str, Any]:
     file = directory / MANIFEST
     manifest = _parse(file)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT or type(manifest.get("version")) is not int:
-        raise DamagedCheckpointError.at(file, "it is not the manifest of a samestep checkpoint")
+        raise DamagedFileError.at(file, "it is not the manifest of a samestep checkpoint")
     if manifest["version"] > VERSION:
         raise ValueError(
             f"{file} has format version {manifest['version']}, and this samestep reads versions up to {VERSION}: "
             "upgrade samestep to load it"
         )
     if manifest.get("crc32") != _manifest_checksum(manifest):
-        raise DamagedCheckpointError.at(file, "its checksum does not match")
+        raise DamagedFileError.at(file, "its checksum does not match")
     try:
         check_coverage(manifest["tensors"])
         if not all(DATA_FILE.fullmatch(name) for name in manifest["files"]):
             raise ValueError("it names a file that is not a worker's")
     except (KeyError, TypeError, ValueError) as error:
-        raise DamagedCheckpointError.at(file, f"{error!r}") from None
+        raise DamagedFileError.at(file, f"{error!r}") from None
     return manifest
 
 
 class Reader:
-    """One checkpoint, opened for reading. Files are mapped, so only the rows that are asked for are read."""
+    """One checkpoint, opened for reading. Only the rows that are asked for are read."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.manifest = read_manifest(directory)
         self.tensors: dict[str, Any] = self.manifest["tensors"]
-        self._files = {name: self._open(name, size) for name, size in self.manifest["files"].items()}
+        self.meter = Meter(f"reading {directory}", shown=False)
+        self._headers = {name: self._header(directory / name, size) for name, size in self.manifest["files"].items()}
 
-    def _open(self, name: str, size: int) -> Any:
-        file = self.directory / name
-        try:
-            # Opened here first: safetensors reports a file that may not be read as one that is not there.
-            with file.open("rb") as stream:
-                found = stream.seek(0, os.SEEK_END)
-        except FileNotFoundError:
-            raise DamagedCheckpointError.at(file, "it is missing") from None
-        if found != size:
-            raise DamagedCheckpointError.at(file, f"it has {found} bytes instead of {size}")
-        try:
-            return map_tensors(file)
-        except SafetensorError as error:
-            raise DamagedCheckpointError.at(file, f"its header cannot be read ({error})") from None
+    @staticmethod
+    def _header(file: Path, size: int) -> dict[str, Stored]:
+        if (found := regions.file_size(file)) != size:
+            raise DamagedFileError.at(file, f"it has {found} bytes instead of {size}")
+        return regions.read_header(file)
 
-    def _slice(self, name: str, piece: dict[str, Any]) -> Tensor:
+    def stored(self, name: str) -> Stored:
+        """Where a tensor's rows are. It raises unless each slice is in its file, with the right type and shape."""
         entry = self.tensors[name]
-        dtype, shape = DTYPES[entry["dtype"]], entry["shape"]
-        try:
-            tensor = self._files[piece["file"]].get_tensor(name)
-        except (SafetensorError, KeyError):
-            raise DamagedCheckpointError.at(self.directory / piece["file"], f"it lacks {name}") from None
-        if dtype.is_complex and tensor.dtype == dtype.to_real() and tensor.shape[-1:] == (2,):
-            tensor = torch.view_as_complex(tensor)
-        if tensor.dtype != dtype or list(tensor.shape) != ([piece["rows"], *shape[1:]] if shape else []):
-            raise DamagedCheckpointError.at(self.directory / piece["file"], f"{name} has the wrong type or shape")
-        return tensor
+        dtype, shape, found = DTYPES[entry["dtype"]], tuple(entry["shape"]), []
+        for piece in entry["slices"]:
+            file, in_file = self.directory / piece["file"], self._headers.get(piece["file"], {}).get(name)
+            if in_file is None:
+                raise DamagedFileError.at(file, f"it lacks {name}")
+            sliced = (piece["rows"], *shape[1:]) if shape else ()
+            if (in_file.dtype, in_file.shape) != (dtype.to_real(), (*sliced, 2) if dtype.is_complex else sliced):
+                raise DamagedFileError.at(file, f"{name} has the wrong type or shape")
+            rows = range(piece["offset"], piece["offset"] + piece["rows"])
+            found.append(Region(file, in_file.regions[0].start, rows))
+        return Stored(dtype, shape, found)
 
     def check_headers(self) -> None:
-        """Raise unless each slice is in its file, with the right type and shape. This reads none of their bytes."""
-        for name, entry in self.tensors.items():
-            for piece in entry["slices"]:
-                self._slice(name, piece)
+        """Raise unless each slice is in its file. This reads none of their bytes."""
+        for name in self.tensors:
+            self.stored(name)
 
     def verify(self, names: Iterable[str]) -> None:
         """Raise unless every slice of these tensors matches its checksum."""
         for name in names:
-            for piece in self.tensors[name]["slices"]:
-                if checksum(self._slice(name, piece)) != piece["crc32"]:
-                    raise DamagedCheckpointError.at(self.directory / piece["file"], f"{name} fails its checksum")
+            stored = self.stored(name)
+            for region, piece in zip(stored.regions, self.tensors[name]["slices"], strict=True):
+                crc32 = 0
+                for rows in regions.cut(region.rows, stored.row_bytes):
+                    band = stored._replace(regions=[region]).read(rows)
+                    crc32 = zlib.crc32(regions.bytes_of(band), crc32)
+                    self.meter.add(band.nbytes)
+                if crc32 != piece["crc32"]:
+                    raise DamagedFileError.at(region.file, f"{name} fails its checksum")
 
-    def view(self, name: str, rows: range | None = None) -> Tensor:
-        """A tensor, or some of its rows. It may be a view of the mapped file: copy it before keeping it."""
-        entry = self.tensors[name]
-        shape = entry["shape"]
-        if not shape:
-            return self._slice(name, entry["slices"][0])
-        if rows is None:
-            rows = range(shape[0])
-        parts = []
-        for piece in entry["slices"]:
-            start, stop = max(rows.start - piece["offset"], 0), min(rows.stop - piece["offset"], piece["rows"])
-            if start < stop:
-                parts.append(self._slice(name, piece)[start:stop])
-        if not parts:
-            return torch.empty(len(rows), *shape[1:], dtype=DTYPES[entry["dtype"]], device="cpu")
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-    def read(self, name: str) -> Tensor:
-        """A whole tensor, in memory of its own."""
-        return self.view(name).clone()
+    def read(self, name: str, rows: range | None = None) -> Tensor:
+        """A tensor, or some of its rows, in memory of its own."""
+        tensor = self.stored(name).read(rows)
+        self.meter.add(tensor.nbytes)
+        return tensor

@@ -28,7 +28,7 @@ def local_rows(tensor: Any) -> range | None:
 
 def read_shard(reader: Reader, name: str, like: Any) -> Tensor:
     """A stored tensor as a DTensor sharded as `like` is. Only this worker's rows are read."""
-    local = reader.view(name, local_rows(like)).clone()
+    local = reader.read(name, local_rows(like))
     shape = torch.Size([*like.shape[:1], *local.shape[1:]])
     stride = torch.empty(shape, device="meta").stride()
     return sys.modules["torch.distributed.tensor"].DTensor.from_local(

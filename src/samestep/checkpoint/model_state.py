@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from samestep.checkpoint import frozen
 from samestep.checkpoint.format import Reader
 from samestep.checkpoint.layout import identity, local_rows, plain_key
+from samestep.checkpoint.regions import bands
 from samestep.checkpoint.run import mismatch
 from samestep.checkpoint.tree import decode, tensor_name
 from samestep.reporting import listing, warn
-from samestep.tensors import is_dtensor
+from samestep.tensors import fingerprint, is_dtensor
 from samestep.torch_private import is_saved_buffer, local_shard
+from samestep.workers import Workers
 
 
 def _takes(method: Callable[..., Any], keyword: str) -> bool:
@@ -81,19 +84,38 @@ class ModelLoad:
         for tensors, entries in ((state, stored), (own, stored_unlisted)):
             self._check_fit({key: tensors[key] for key in entries if key not in reshaped}, entries)
 
+    def check_frozen(self, workers: Workers) -> str | None:
+        """Why the weights of which only checksums are stored are not the model's. All workers call this together."""
+        wanted = {key: record for key, data in self._stored.items() if (record := frozen.record_in(data))}
+        if not wanted:
+            return None
+        tensors = frozen.candidates(self._model, model_state(self._model))
+        found = frozen.records(workers, "loading a checkpoint", {key: tensors[key] for key in wanted if key in tensors})
+        if not (other := [key for key in wanted if found.get(key) != wanted[key]]):
+            return None
+        return (
+            f"{self._what} has other frozen weights than the stored run had, in {listing(other)}. With "
+            "save='trainable' a checkpoint holds only their checksums: give the model the same base weights, in the "
+            "same type and precision"
+        )
+
     def apply(self) -> None:
         """Load through the model's own method, for whatever else that does, and then see to each tensor."""
         state = model_state(self._model)
         keys = {key: plain_key(self._model, key) for key in state}
+        held = {identity(tensor) for tensor in own_tensors(self._model).values()}
+        filled: dict[str, int] = {}
         for key, value in state.items():
             data = self._stored[keys[key]]
-            if (name := _plain_tensor(key, value, data)) is None:
-                state[key] = decode(data, self._reader.read, self._device)
-            elif is_dtensor(value):  # Filled here, or a second copy of all shards would be on the device.
-                self._overwrite(value, name)
+            if frozen.record_in(data):
                 state[key] = value.detach()
+            elif (name := _plain_tensor(key, value, data)) is None:
+                state[key] = decode(data, self._reader.read, self._device)
+            elif is_dtensor(value) or (self._is_like(value, name) and identity(value) in held):
+                self._overwrite(value, name)  # Here, or there would be a second copy of the whole model.
+                state[key], filled[key] = value.detach(), _mark(value)
             else:
-                state[key] = self._reader.view(name)
+                state[key] = self._reader.read(name)
         unused = hand_over(self._model, state)
         del state
 
@@ -102,7 +124,8 @@ class ModelLoad:
         elsewhere = {}
         for key, value in model_state(self._model).items():
             if key in keys and (name := _plain_tensor(key, value, self._stored[keys[key]])) is not None:
-                self._overwrite(value, name)
+                if key not in filled or filled[key] != _mark(value):
+                    self._overwrite(value, name)
                 if identity(value) not in held and not is_dtensor(value):
                     elsewhere[key] = name
         for key, data in self._stored_unlisted.items():
@@ -123,20 +146,22 @@ class ModelLoad:
             if entries[first := tied.setdefault(identity(value), key)] != entries[key]:
                 raise ValueError(f"{self._what}: {first} and {key} are tied here and separate in the checkpoint")
 
+    def _is_like(self, tensor: Tensor, name: str) -> bool:
+        stored = self._reader.stored(name)
+        return type(tensor) in (Tensor, nn.Parameter) and (tensor.dtype, tensor.shape) == (stored.dtype, stored.shape)
+
     def _overwrite(self, tensor: Tensor, name: str) -> None:
-        if is_dtensor(tensor):
-            tensor, stored = local_shard(tensor), self._reader.view(name, local_rows(tensor))
-        else:
-            stored = self._reader.view(name)
-        if tensor.shape == stored.shape and not nn.parameter.is_lazy(tensor):
-            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                tensor.copy_(stored)
+        if nn.parameter.is_lazy(tensor) or list(tensor.shape) != self._reader.tensors[name]["shape"]:
+            return
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            for band, rows in bands(local_shard(tensor), local_rows(tensor)) if is_dtensor(tensor) else bands(tensor):
+                band.copy_(self._reader.read(name, rows))
 
     def _check_outcome(self, names: dict[str, str], unused: list[str]) -> None:
         """These tensors may have been copies that `state_dict` made, so that writing to them has changed nothing."""
         state, wrong = model_state(self._model), []
         for key, name in names.items():
-            found, stored = state[key].detach().cpu(), self._reader.view(name)
+            found, stored = state[key].detach().cpu(), self._reader.read(name)
             if found.shape != stored.shape or not _same_bits(found, stored.to(found.dtype)):
                 wrong.append(key)
         problem = f"{self._what} has been loaded, but {listing(wrong)} in its state_dict differs from the checkpoint's"
@@ -152,6 +177,10 @@ class ModelLoad:
 def _plain_tensor(key: str, value: Any, data: Any) -> str | None:
     """The stored tensor's name, if the entry is a tensor on both sides, and so must keep its shape."""
     return tensor_name(data) if isinstance(value, Tensor) and not key.endswith("_extra_state") else None
+
+
+def _mark(tensor: Tensor) -> int:
+    return fingerprint(local_shard(tensor) if is_dtensor(tensor) else tensor)
 
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:

@@ -10,10 +10,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from samestep.checkpoint import store
+from samestep.checkpoint.averages import plan_average_load
 from samestep.checkpoint.changes import lost_changes
 from samestep.checkpoint.format import Reader
 from samestep.checkpoint.in_place import refill_all
 from samestep.checkpoint.layout import read_shard
+from samestep.checkpoint.meter import Meter
 from samestep.checkpoint.model_state import ModelLoad, own_tensors
 from samestep.checkpoint.overrides import (
     Values,
@@ -45,6 +47,7 @@ def open_checked(workers: Workers, path: Path, *, models_only: bool = False) -> 
             raise FileNotFoundError(f"worker {workers.rank} does not see {path}: keep checkpoints on a shared disk")
         reader = Reader(path)
         names = [name for name in reader.tensors if not models_only or not name.startswith("optimizers/")]
+        reader.meter = Meter(f"checking and loading {path}, on worker 0", shown=workers.is_main)
         reader.verify(names[workers.rank :: workers.world_size])
         return reader
 
@@ -58,22 +61,45 @@ class Restore:
         self._run, self._reader, self._device = run, reader, run.workers.device
         self._objects: list[tuple[Any, Any]] = []
         self._loads: list[Callable[[], Any]] = []
+        self._models: list[ModelLoad] = []
         self.warnings: list[str] = []
         try:
-            models = self._section("models", run.models)
-            if problem := mismatch("models", run.models, run.models.keys() & models if models_only else models):
+            saved = run.saved_models
+            models = self._section("models", saved)
+            wanted = [name for name in models if name in saved or not (models_only or name in run.models)]
+            if problem := mismatch("models", saved, wanted):
                 raise ValueError(f"{problem}. It holds {listing(models)}; name them with prepare_model(name=...)")
             self._history = self._decode(self._section("history", ["changes"]))
             self._changes = self._history.get("changes", {})
             step = reader.manifest["step"]
             self._loads.append(partial(run.changes.load_state_dict, self._changes, step, models_only=models_only))
             reshaped = run.changes.reshaped_buffers(self._changes)
-            for name, model in run.models.items():
+            for name, model in saved.items():
                 self._add_model("models", name, model, models[name], keys_in(name, reshaped))
             if not models_only:
                 self._training_state(extra, not_yet_applied(overrides, reader.manifest["overrides"]))
+            # After the optimizers, which decide the rows. With models_only too, since an average goes with its weights.
+            averages = self._section("averages", run.averages)
+            for name, average in run.averages.items():
+                self._loads.append(plan_average_load(reader, name, average, run.rows, averages.get(name)))
+            if problem := mismatch(
+                "moving averages", run.averages, run.averages.keys() & averages if models_only else averages
+            ):
+                self.warnings.append(
+                    f"not restored from {reader.directory}, in {problem}. A new one starts from the weights"
+                )
         except ValueError as error:
-            raise ValueError(f"{reader.directory} does not fit this run, and nothing was loaded: {error}") from None
+            raise self._misfit(error) from None
+
+    def check_frozen(self) -> None:
+        """The one check that needs the other workers, so it comes once all have passed the rest."""
+        workers = self._run.workers
+        problems = [problem for load in self._models if (problem := load.check_frozen(workers))]
+        for theirs in filter(None, workers.exchange("loading a checkpoint", problems)):
+            raise self._misfit(theirs[0])
+
+    def _misfit(self, problem: Any) -> ValueError:
+        return ValueError(f"{self._reader.directory} does not fit this run, and nothing was loaded: {problem}")
 
     def apply(self) -> None:
         """Load. The user's objects go first: they alone may still refuse, and they can be put back."""
@@ -181,7 +207,8 @@ class Restore:
     ) -> None:
         what = f"model {name!r}" if section == "models" else f"extra[{name!r}]"
         unlisted = self._section("unlisted", [f"{section}/{name}"]).get(f"{section}/{name}", {})
-        self._loads.append(ModelLoad(what, model, self._reader, self._device, stored, unlisted, reshaped).apply)
+        self._models.append(ModelLoad(what, model, self._reader, self._device, stored, unlisted, reshaped))
+        self._loads.append(self._models[-1].apply)
 
     def _refill(self, extra: dict[str, Any], stored: dict[str, Any]) -> None:
         dicts = plain_dicts(extra)
@@ -198,6 +225,7 @@ def restore(
     plan = together(
         run.workers, "loading a checkpoint", lambda: Restore(run, reader, extra, overrides, starting_values is None)
     )
+    plan.check_frozen()
     if starting_values is not None and (
         changed := changes(reader.manifest["starting_values"], starting_values, overrides)
     ):

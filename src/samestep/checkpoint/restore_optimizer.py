@@ -61,6 +61,8 @@ class OptimizerLoad:
         for parameter, index in self._indices.items():
             if (name := self._names[parameter]) in state and self._run.rows.get(parameter, True):
                 whole["state"][index] = self._parameter_state(parameter, state[name])
+        if self._copies_state and type(optimizer).load_state_dict.__module__.startswith("samestep."):
+            whole["disposable"] = True  # It lets go of each tensor once it has its copy.
         optimizer.load_state_dict({**whole, "param_groups": self.groups})
         if not self._copies_state:
             self._undo_casts(whole["state"])
@@ -149,9 +151,9 @@ class OptimizerLoad:
                 return self._reader.read(name)
             if is_dtensor(parameter):
                 return read_shard(self._reader, name, parameter)
-            value = self._reader.view(name, self._run.rows.get(parameter))
+            value = self._reader.read(name, self._run.rows.get(parameter))
             if value.shape != parameter.shape:
-                return value.clone()
+                return value
             # torch's fused optimizers walk a weight and its state together, so channels_last must stay so.
             return torch.empty_like(parameter, dtype=value.dtype, requires_grad=False).copy_(value)
 
@@ -163,9 +165,9 @@ class OptimizerLoad:
         for key, data in stored.items():
             name = tensor_name(data)
             if key in copied and name is not None:
-                # Straight from the mapped file, so that the optimizer's copy is the only one.
+                # On the host, so that the optimizer's copy is the only one on the device.
                 follows_rows = self._reader.tensors[name]["shape"][:1] == [row_count(parameter.shape)]
-                values[key] = self._reader.view(name, rows if follows_rows else None)
+                values[key] = self._reader.read(name, rows if follows_rows else None)
             else:
                 values[key] = decode(data, fetch, self._run.workers.device)
         return values

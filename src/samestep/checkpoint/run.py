@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar, cast
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from samestep.checkpoint.averages import Average
 from samestep.checkpoint.changes import Changes
 from samestep.checkpoint.in_place import Span
 from samestep.reporting import listing
@@ -40,9 +41,18 @@ class Run:
 
     workers: Workers
     models: dict[str, nn.Module] = field(default_factory=dict)
+    unsaved: set[str] = field(default_factory=set)
+    """The models that were prepared with `save=False`."""
+    base_weights: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each model with `save="trainable"`: the checksums of its weights when it was prepared."""
+    frozen: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Those of them that were frozen, and still held, at the latest save."""
+    export_layout: Callable[[nn.Module], Any] = lambda model: None
+    """Plain data about a model that `samestep export` needs, such as its config."""
     optimizers: dict[str, Optimizer] = field(default_factory=dict)
     rows: dict[Tensor, range] = field(default_factory=dict)
     """For parameters whose optimizer state is sharded: the rows for which this worker holds it."""
+    averages: dict[str, Average] = field(default_factory=dict)
     parts: dict[str, Part] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     """Plain facts about the run, such as its precision."""
@@ -67,6 +77,10 @@ class Run:
     def __post_init__(self) -> None:
         # With a cycle, an engine that is dropped would keep its models' memory until the next collection.
         self.changes = Changes(weakref.proxy(self))
+
+    @property
+    def saved_models(self) -> dict[str, nn.Module]:
+        return {name: model for name, model in self.models.items() if name not in self.unsaved}
 
     @property
     def steps_done(self) -> int:

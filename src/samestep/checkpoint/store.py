@@ -11,18 +11,16 @@ from datetime import datetime
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 
 from samestep.checkpoint.format import (
     DATA_FILE,
     FORMAT,
     MANIFEST,
-    DamagedCheckpointError,
-    map_tensors,
     read_manifest,
     sync,
     write_tensors,
 )
+from samestep.checkpoint.regions import DamagedFileError, read_header
 
 PARTIAL_PREFIX = ".samestep-partial-"
 _STEP = re.compile(r"step-(\d{8,})")
@@ -100,7 +98,7 @@ def to_resume_from(directory: Path, steps_done: int) -> list[str]:
     """The names of a run's checkpoints, newest first. "." is one if `save` wrote it last, and at a later step."""
     found = checkpoints(directory)
     names = [path.name for path in reversed(found.values())]
-    with contextlib.suppress(DamagedCheckpointError):
+    with contextlib.suppress(DamagedFileError):
         is_ahead = is_checkpoint(directory) and (read_manifest(directory)["step"] or 0) > max([steps_done, *found])
         if is_ahead and locate(directory) == directory:
             return [".", *names]
@@ -190,11 +188,11 @@ def try_out(directory: Path, scratch: Path) -> None:
         (scratch / "a/new").replace(scratch / "a/old")
         sync(scratch / "a")
         (scratch / "a").rename(scratch / "b")
-        map_tensors(scratch / "b/old").get_tensor("new")
-    except (OSError, RuntimeError, SafetensorError) as error:
+        read_header(scratch / "b/old")["new"].read()
+    except (OSError, DamagedFileError) as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             return  # The run can still load, and there may be room by its first save.
         raise OSError(
-            f"{directory} cannot hold checkpoints, which need files that can be written, renamed and mapped into "
-            f"memory ({error}): choose a directory on another file system"
+            f"{directory} cannot hold checkpoints, which need files that can be written, renamed and read back "
+            f"({error}): choose a directory on another file system"
         ) from error

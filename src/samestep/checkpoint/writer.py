@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from samestep.checkpoint import store
-from samestep.checkpoint.capture import Snapshot, capture
+from samestep.checkpoint.capture import Snapshot, capture, find_frozen
 from samestep.checkpoint.foresight import foresee
 from samestep.checkpoint.format import Reader, check_coverage, write_manifest, write_slices
 from samestep.checkpoint.overrides import fixed_values
@@ -165,6 +165,7 @@ def save(run: Run, path: store.StrPath, extra: Mapping[str, Any] | None = None) 
         store.remove_partials(parent, re.escape(target.name))
         return Destination(target, parent, new_token())
 
+    find_frozen(run)
     write = together(run.workers, "engine.save", stage)
     destination = on_main(run.workers, "engine.save", choose)
     group = run.workers.host_group if run.workers.world_size > 1 else None

@@ -1,17 +1,19 @@
-"""Write one model's weights as a safetensors file that plain torch loads."""
+"""Write one model's weights: a directory that from_pretrained loads, or a safetensors file for plain torch."""
 
 import argparse
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from samestep.checkpoint import store
-from samestep.checkpoint.format import DATA_FILE, MANIFEST, Reader, write_tensors
-from samestep.checkpoint.tree import tensor_name
-from samestep.optim.core.state import REST, Storage
+from samestep.checkpoint.format import DATA_FILE, MANIFEST, Reader
+from samestep.checkpoint.meter import Meter
 from samestep.reporting import listing
+from samestep.weights.layout import Layout
+from samestep.weights.sources import CheckpointModel
+from samestep.weights.writer import Output, output_of, size_in_bytes, write_directory, write_file
+from samestep.workers import Workers
 
 DTYPES = {
     **dict.fromkeys(["float32", "fp32"], torch.float32),
@@ -19,85 +21,70 @@ DTYPES = {
     **dict.fromkeys(["float16", "fp16"], torch.float16),
     **dict.fromkeys(["float64", "fp64"], torch.float64),
 }
+_ALONE = Workers(0, 0, 1, [torch.device("cpu")])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", help="a checkpoint, or a run's directory for its newest")
-    parser.add_argument("out", metavar="OUT.safetensors", help="the file to write")
+    parser.add_argument("out", metavar="OUT", help="a directory (one that exists, or a name that ends in /), or a file")
     parser.add_argument("--model", metavar="NAME", help="which model, if there are several; a module in extra will do")
     parser.add_argument("--dtype", metavar="T", choices=DTYPES, help="convert floating-point tensors to %(choices)s")
+    parser.add_argument("--max-shard-size", metavar="SIZE", help="of each file in a directory (default: 5GB)")
 
 
 def run(args: argparse.Namespace) -> int:
     try:
         reader = Reader(store.locate(args.checkpoint))
-        count = export(reader, store.absolute(args.out), args.model, DTYPES.get(args.dtype))
-    except (OSError, ValueError) as error:
-        print(f"samestep export: {error}", file=sys.stderr)
+        count = _export(reader, args)
+    except (OSError, TypeError, ValueError) as error:
+        _say(str(error))
         return 1
     print(f"wrote {count} tensor(s) from {reader.directory} to {args.out}")
     return 0
 
 
-def export(reader: Reader, out: Path, model: str | None, dtype: torch.dtype | None) -> int:
-    """Write a model's `state_dict` to `out`, which appears whole or not at all. Returns the number of tensors."""
-    if out.is_dir() or not out.parent.is_dir():
-        raise ValueError(f"{out} must name a file in a directory that exists")
+def _say(message: str) -> None:
+    print(f"samestep export: {message}", file=sys.stderr)
+
+
+def _export(reader: Reader, args: argparse.Namespace) -> int:
+    """Returns the number of tensors."""
+    out, dtype = store.absolute(args.out), DTYPES.get(args.dtype)
+    to_directory = out.is_dir() or args.out.endswith("/") or args.max_shard_size is not None
+    limit = size_in_bytes(args.max_shard_size or "5GB")
+    if not to_directory and not out.parent.is_dir():
+        raise ValueError(f"{out} must name a file in a directory that exists, or end in / to be a directory")
     if out.name == MANIFEST or DATA_FILE.fullmatch(out.name):
         raise ValueError(f"{out.name} is the name of a checkpoint's own file: choose another")
-    state = _choose(reader.manifest, model)
-    names = {key: name for key, value in state.items() if (name := tensor_name(value)) is not None}
-    if left_out := [key for key in state if key not in names]:
-        print(f"samestep export: left out, as they are not dense tensors: {listing(left_out)}", file=sys.stderr)
-    rests = {} if dtype is None else _master_bits(reader.manifest)
-    reader.verify({*names.values(), *(rests[name] for name in names.values() if name in rests)})
-    tensors = {}
-    for key, name in names.items():
-        stored = reader.view(name)
-        if name in rests and dtype != stored.dtype:
-            stored = _with_master_bits(stored, reader.view(rests[name]))
-        # Always a copy: safetensors refuses tied weights that share memory, and load_state_dict wants both keys.
-        tensors[key] = stored.to(dtype if dtype and stored.is_floating_point() else stored.dtype, copy=True)
-        if tensors[key].dtype != stored.dtype and (tensors[key].isinf() & stored.float().isfinite()).any():
-            raise ValueError(f"{key} has values beyond the range of {dtype}: choose a wider --dtype")
+    model = CheckpointModel(reader, args.model)
+    weights = model.weights()
+    layout = Layout(**model.layout) if to_directory and model.layout else Layout()
+    keys = layout.keys or {key: key for key in (*weights, *model.frozen)}
+    if frozen := [own for own in keys.values() if own in model.frozen]:
+        problem = f"the checkpoint has only checksums of {listing(frozen)}, since it was saved with save='trainable'"
+        if to_directory:
+            raise ValueError(f"{problem}: resume the run, and call engine.export")
+        _say(f"{problem}, so they are left out")
+    if model.not_dense:
+        _say(f"left out, as they are not dense tensors: {listing(model.not_dense)}")
+    if layout.warning:
+        _say(layout.warning)
+    keys = {key: own for key, own in keys.items() if own in weights}
+    reader.meter = Meter(f"checking {reader.directory}")
+    model.verify(keys.values(), with_rests=dtype is not None)
+    outputs = {key: output_of(key, weights[own], dtype) for key, own in keys.items()}
+    if to_directory:
+        write_directory(_ALONE, out, outputs, layout, limit)
+    else:
+        _write_one_file(out, outputs)
+    return len(outputs)
+
+
+def _write_one_file(out: Path, outputs: dict[str, Output]) -> None:
     partial = out.with_name(f".{out.name}.partial")
+    meter = Meter(f"exporting to {out}", sum(each.like.nbytes for each in outputs.values()))
     try:
-        write_tensors(partial, tensors, {"format": "pt"})
+        write_file(_ALONE, partial, outputs, meter)
         partial.replace(out)
     finally:
         partial.unlink(missing_ok=True)
-    return len(tensors)
-
-
-def _master_bits(manifest: dict[str, Any]) -> dict[str | None, str]:
-    """For the name of each 16-bit weight, that of the further bits which an optimizer has kept for it."""
-    rests = {}
-    for sections in (manifest["shared"], *manifest["workers"]):
-        weights = {
-            f"{model}/{key}": value for model, state in sections["models"].items() for key, value in state.items()
-        }
-        for optimizer in sections["optimizers"].values():
-            for parameter, state in optimizer["state"].items():
-                if parameter in weights and isinstance(state, dict) and (rest := tensor_name(state.get(REST))):
-                    rests[tensor_name(weights[parameter])] = rest
-    return rests
-
-
-def _with_master_bits(weight: torch.Tensor, rest: torch.Tensor) -> torch.Tensor:
-    options = {"backend": "reference", "state_dtype": torch.float32, "master_bits": 32}
-    return Storage(weight, {REST: rest}, options, rows=None, seed=0).read_weight()
-
-
-def _choose(manifest: dict[str, Any], name: str | None) -> dict[str, Any]:
-    models = dict(manifest["shared"]["models"])
-    for rank, own in enumerate(manifest["workers"]):
-        suffix = f"@{rank}" if manifest["world_size"] > 1 else ""
-        models |= {f"{model}{suffix}": state for model, state in own["models"].items()}
-    if name is None and len(models) == 1:
-        return next(iter(models.values()))
-    extra = manifest["shared"]["extra"]
-    models = {k: v for k, v in extra.items() if isinstance(v, dict) and any(map(tensor_name, v.values()))} | models
-    if name not in models:
-        problem = "say which model with --model" if name is None else f"there is no model {name!r}"
-        raise ValueError(f"{problem}; the checkpoint holds {listing(models, 20)}")
-    return models[name]

@@ -8,7 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from samestep.checkpoint import store
-from samestep.checkpoint.format import DamagedCheckpointError, Reader, read_manifest
+from samestep.checkpoint.format import Reader, read_manifest
+from samestep.checkpoint.frozen import record_in
+from samestep.checkpoint.meter import Meter, in_bytes
+from samestep.checkpoint.regions import DamagedFileError
 from samestep.checkpoint.tree import DTYPES, tensor_names
 
 
@@ -28,8 +31,9 @@ def run(args: argparse.Namespace) -> int:
         for name, entry in manifest["tensors"].items() if args.tensors else ():
             _show("tensor", f"{name}  {entry['dtype']}{entry['shape']}")
         reader = Reader(path)
+        reader.meter = Meter("checking", sum(manifest["files"].values()))
         reader.verify(reader.tensors)
-    except DamagedCheckpointError as error:
+    except DamagedFileError as error:
         _show("checksums", f"FAILED: {error}")
         return 1
     except (OSError, ValueError) as error:
@@ -46,12 +50,14 @@ def _show(label: str, text: Any) -> None:
 def _facts(manifest: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     yield "step", manifest["step"]
     yield "written", f"{manifest['created']} by {manifest['world_size']} worker(s), format {manifest['version']}"
-    yield "size", f"{_size(sum(manifest['files'].values()))} in {len(manifest['files'])} file(s)"
+    yield "size", f"{in_bytes(sum(manifest['files'].values()))} in {len(manifest['files'])} file(s)"
     yield "settings", _plain(manifest["settings"])
     views = [("", manifest["shared"]), *((f" (worker {rank})", own) for rank, own in enumerate(manifest["workers"]))]
     for whose, sections in views:
         for name, model in sections["models"].items():
-            yield "model", f"{name}{whose}: {_tensors(manifest, model)}"
+            frozen = sum(1 for data in model.values() if record_in(data))
+            checksums = f", and only the checksums of {frozen:,} frozen tensor(s)" if frozen else ""
+            yield "model", f"{name}{whose}: {_tensors(manifest, model)}{checksums}"
         for name, optimizer in sections["optimizers"].items():
             yield "optimizer", f"{name}{whose}: {optimizer['kind']}, {_tensors(manifest, optimizer['state'])}"
             for group in optimizer["groups"]:
@@ -80,11 +86,4 @@ def _tensors(manifest: dict[str, Any], state: Any) -> str:
     values = sum(math.prod(entry["shape"]) for entry in entries)
     size = sum(math.prod(entry["shape"]) * DTYPES[entry["dtype"]].itemsize for entry in entries)
     dtypes = ", ".join(sorted({entry["dtype"] for entry in entries}))
-    return f"{len(entries):,} tensor(s), {values:,} values, {_size(size)} ({dtypes})"
-
-
-def _size(count: int) -> str:
-    for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"
+    return f"{len(entries):,} tensor(s), {values:,} values, {in_bytes(size)} ({dtypes})"
