@@ -1,5 +1,6 @@
 """Every private name of torch that samestep uses. Each has a test that fails when torch changes it."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -14,7 +15,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Tensors
 
 copy_each = torch._foreach_copy_
-add_to_each = torch._foreach_add_
 multiply_each = torch._foreach_mul_
 assert_on_device = torch._assert_async
 OperatorMode = TorchDispatchMode
@@ -53,6 +53,15 @@ def implementation_address(tensor: Tensor) -> int:
     return tensor._cdata
 
 
+def dispatch_keys(tensor: Tensor) -> int:
+    """The bits that say which of torch's back ends and wrappers a tensor goes through."""
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+def dispatch_key(name: str) -> int:
+    return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr()
+
+
 # Modules
 
 WRAPPER_LEVELS = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -80,6 +89,13 @@ def is_saved_buffer(module: nn.Module, name: str) -> bool:
 
 # Optimizers
 
+
+class TakesGradScale:
+    """A base that makes `GradScaler` leave the unscaling and the skipping to an optimizer's `step`."""
+
+    _step_supports_amp_scaling = True
+
+
 STATE_DICT_HOOKS = (
     "_optimizer_state_dict_pre_hooks",
     "_optimizer_state_dict_post_hooks",
@@ -87,6 +103,20 @@ STATE_DICT_HOOKS = (
     "_optimizer_load_state_dict_post_hooks",
 )
 """The attributes in which an optimizer keeps the hooks of `state_dict` and `load_state_dict`."""
+
+
+# Keys in a scheduler's `state_dict`.
+INNER_SCHEDULERS = "_schedulers"
+MILESTONES = "_milestones"
+ONE_CYCLE_PHASES = "_schedule_phases"
+LAST_RATES = "_last_lr"
+STEP_COUNT = "_step_count"
+
+
+def enable_step_hooks(optimizer: Optimizer) -> None:
+    """For an optimizer that has not run torch's constructor."""
+    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
+    optimizer._patch_step_function()
 
 
 def load_pre_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
@@ -104,6 +134,12 @@ def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
 def mark_as_stepped(optimizer: Optimizer) -> None:
     """Keeps a scheduler from warning that it stepped before an optimizer whose step was skipped."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+# Data
+
+LOADER_HOOKS = ("_get_iterator", "_index_sampler", "_auto_collation")
+"""Where a subclass of `DataLoader` can change its batches without an `__iter__` of its own."""
 
 
 # The build

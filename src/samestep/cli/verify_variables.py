@@ -26,6 +26,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from samestep.checkpoint.format import checksum
 from samestep.nested import tensors_in
 from samestep.tensors import is_dtensor
+from samestep.torch_private import STEP_COUNT
 
 # A variable may hold a whole data set, and is looked at after every step.
 _SAMPLED_VALUES, _WHOLE_UP_TO = 1024, 1 << 22
@@ -172,7 +173,7 @@ class _Walk:
         elif isinstance(value, Optimizer) or not type(value).__module__.startswith("samestep."):
             if has_state := hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
                 # A scheduler that is rebuilt at the right step has another `_step_count`, to no effect.
-                state = {key: item for key, item in value.state_dict().items() if key != "_step_count"}
+                state = {key: item for key, item in value.state_dict().items() if key != STEP_COUNT}
                 yield from _attributes(state, replace(place, in_state=True))
             if not (has_state and _from_library(value)):
                 yield from _attributes(_fields(value), replace(place, in_library=_from_library(value)))

@@ -26,7 +26,7 @@ from samestep.tensors import row_count
 _grad = attrgetter("grad")
 
 
-class BaseOptimizer(StatefulOptimizer):
+class BaseOptimizer(StatefulOptimizer, torch_private.TakesGradScale):
     """A subclass says which state it keeps (`_states`) and runs its rule on a group (`_update`)."""
 
     elementwise: ClassVar[bool] = True
@@ -43,8 +43,6 @@ class BaseOptimizer(StatefulOptimizer):
     _given: Mapping[Tensor, Tensor] | None = None
     _pickled: ClassVar[tuple[str, ...]] = ("max_grad_norm", "rows", "_pending")
     _takes_sparse: ClassVar[bool] = False
-    # GradScaler then leaves the unscaling and the skipping to `step`.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,

@@ -1,11 +1,11 @@
 """Gives any torch optimizer the methods of ours."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
+from samestep import torch_private
 from samestep.kernels import memory
 from samestep.kernels.kernel import proceeds
 from samestep.optim.core.driven import TORCH_ELEMENTWISE
@@ -26,10 +26,6 @@ class Wrapped(ProtocolOptimizer):
     """
 
     param_groups, state, defaults = _shared("param_groups"), _shared("state"), _shared("defaults")
-    _optimizer_state_dict_pre_hooks = _shared("_optimizer_state_dict_pre_hooks")
-    _optimizer_state_dict_post_hooks = _shared("_optimizer_state_dict_post_hooks")
-    _optimizer_load_state_dict_pre_hooks = _shared("_optimizer_load_state_dict_pre_hooks")
-    _optimizer_load_state_dict_post_hooks = _shared("_optimizer_load_state_dict_post_hooks")
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         # torch's constructor would build groups of its own.
@@ -37,8 +33,7 @@ class Wrapped(ProtocolOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
-        self._patch_step_function()
+        torch_private.enable_step_hooks(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer, "_pending": self._pending}
@@ -114,6 +109,10 @@ class Wrapped(ProtocolOptimizer):
         self.optimizer.load_state_dict(state_dict)
         for group in self.param_groups:
             group.update(overrides or {})
+
+
+for _name in torch_private.STATE_DICT_HOOKS:
+    setattr(Wrapped, _name, _shared(_name))
 
 
 class _Skipped(Exception):

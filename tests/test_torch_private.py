@@ -1,0 +1,205 @@
+"""Each private name of torch that we use still does what we use it for, and none is used outside their module."""
+
+import ast
+import ctypes
+import inspect
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
+
+import samestep
+from samestep import torch_private as private
+
+
+def sgd():
+    return torch.optim.SGD([nn.Parameter(torch.ones(2))], lr=1.0)
+
+
+def test_operations_on_lists_of_tensors():
+    tensors = [torch.ones(2), torch.ones(1)]
+    private.copy_each(tensors, [torch.full((2,), 2.0), torch.full((1,), 3.0)])
+    private.multiply_each(tensors, torch.tensor(2.0))
+    assert [each.tolist() for each in tensors] == [[4, 4], [6]]
+
+
+def test_an_assertion_on_a_tensor():
+    private.assert_on_device(torch.tensor(True), "never")
+    with pytest.raises(RuntimeError, match="our words"):
+        private.assert_on_device(torch.tensor(False), "our words")
+
+
+def test_a_mode_sees_the_operators_of_a_backward_pass():
+    seen = []
+
+    class Watching(private.OperatorMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    loss = torch.ones(1, requires_grad=True).sin()
+    with Watching():
+        loss.backward()
+    assert torch.ops.aten.cos.default in seen
+
+
+def test_a_version_counts_changes_in_place():
+    tensor = torch.ones(2)
+    before = private.version(tensor)
+    tensor[:1].add_(1)
+    assert private.version(tensor) > before
+
+
+def test_the_parts_of_a_sparse_tensor_that_is_not_coalesced():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (3,), check_invariants=True)
+    assert (private.sparse_indices(tensor).tolist(), private.sparse_values(tensor).tolist()) == ([[1, 1]], [2, 3])
+
+
+def shard_of_seven_rows():
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    tensor = distribute_tensor(torch.arange(7.0), init_device_mesh("cpu", (3,)), [Shard(0)], src_data_rank=None)
+    return private.local_shard(tensor).tolist(), tuple(private.shard_offsets(tensor))
+
+
+def test_a_distributed_tensors_shard_and_its_offset(pool):
+    assert pool(3, shard_of_seven_rows) == [([0, 1, 2], (0,)), ([3, 4, 5], (3,)), ([6], (6,))]
+
+
+def test_a_python_tensor_holds_the_address_of_its_implementation():
+    tensor = torch.ones(1)
+    assert private.implementation_address(tensor) in list((ctypes.c_size_t * 4).from_address(id(tensor)))
+
+
+def test_dispatch_keys_tell_a_lazily_negated_view():
+    negative, tensor = private.dispatch_key("Negative"), torch.ones(1, dtype=torch.complex64)
+    assert private.dispatch_keys(tensor.conj().imag) & negative
+    assert not private.dispatch_keys(tensor.imag) & negative
+
+
+def test_wrappers_and_their_levels_in_a_state_dict():
+    layer = nn.Linear(1, 1, bias=False)
+    compiled = torch.compile(checkpoint_wrapper(layer), backend="eager")
+    assert private.uncompiled(layer) is layer
+    assert private.child(private.uncompiled(compiled), private.WRAPPER_LEVELS[1]) is layer
+    assert next(compiled.named_parameters())[0] == ".".join([*private.WRAPPER_LEVELS, "weight"])
+
+
+def test_kinds_of_layers_and_buffers():
+    assert all(map(private.is_batch_norm, [nn.BatchNorm1d(1), nn.BatchNorm3d(1), nn.SyncBatchNorm(1)]))
+    assert not private.is_batch_norm(nn.InstanceNorm1d(1))
+    layer = nn.BatchNorm1d(1)
+    layer.register_buffer("cache", torch.ones(1), persistent=False)
+    assert [private.is_saved_buffer(layer, name) for name in ("running_mean", "cache")] == [True, False]
+
+
+def test_an_optimizers_hooks():
+    optimizer, hooks = sgd(), [lambda *_, number=number: None for number in range(6)]
+    optimizer.register_state_dict_pre_hook(hooks[0])
+    optimizer.register_state_dict_post_hook(hooks[1])
+    optimizer.register_load_state_dict_pre_hook(hooks[2])
+    optimizer.register_load_state_dict_post_hook(hooks[3])
+    optimizer.register_step_pre_hook(hooks[4])
+    optimizer.register_step_post_hook(hooks[5])
+    assert [hook for name in private.STATE_DICT_HOOKS for hook in getattr(optimizer, name).values()] == hooks[:4]
+    assert [*private.load_pre_hooks(optimizer), *private.load_post_hooks(optimizer)] == hooks[2:4]
+    assert private.step_hooks(optimizer) == hooks[4:]
+
+
+def test_step_hooks_run_on_an_optimizer_that_skipped_the_constructor():
+    class Bare(torch.optim.Optimizer):
+        def __init__(self):
+            private.enable_step_hooks(self)
+
+        def step(self):
+            pass
+
+    optimizer, calls = Bare(), []
+    optimizer.register_step_post_hook(lambda *_: calls.append(None))
+    optimizer.step()
+    assert len(calls) == 1
+
+
+def test_a_scaler_leaves_the_scale_to_an_optimizer_that_takes_it():
+    class Taking(torch.optim.SGD, private.TakesGradScale):
+        def step(self):
+            return self.grad_scale.item()
+
+    optimizer, scaler = Taking([weight := nn.Parameter(torch.ones(1))]), torch.amp.GradScaler("cpu", 8.0)
+    scaler.scale(weight.sum()).backward()
+    assert scaler.step(optimizer) == 8
+
+
+def test_a_scheduler_does_not_warn_after_an_optimizer_that_is_marked_as_stepped():
+    with pytest.warns(UserWarning, match="before `optimizer.step"):
+        lr_scheduler.StepLR(sgd(), 1).step()
+    scheduler = lr_scheduler.StepLR(sgd(), 1)
+    private.mark_as_stepped(scheduler.optimizer)
+    with warnings.catch_warnings(action="error"):
+        scheduler.step()
+
+
+def test_the_keys_of_a_schedulers_state():
+    optimizer = sgd()
+    inner = [lr_scheduler.StepLR(optimizer, 1), lr_scheduler.OneCycleLR(optimizer, 1.0, total_steps=10)]
+    state = lr_scheduler.SequentialLR(optimizer, inner, [3]).state_dict()
+    assert state[private.MILESTONES] == [3]
+    assert {private.ONE_CYCLE_PHASES, private.LAST_RATES, private.STEP_COUNT} <= state[private.INNER_SCHEDULERS][
+        1
+    ].keys()
+
+
+def test_a_loader_has_the_hooks_that_subclasses_override():
+    assert all(hasattr(DataLoader, name) for name in private.LOADER_HOOKS)
+
+
+def test_a_function_that_is_never_compiled():
+    inner = private.never_compiled(lambda: torch.compiler.is_dynamo_compiling())
+    assert torch.compile(lambda: (torch.compiler.is_dynamo_compiling(), inner()), backend="eager")() == (True, False)
+
+
+def test_facts_of_the_build():
+    assert ctypes.CDLL(private.extension_path()).aoti_torch_get_data_ptr
+    assert isinstance(private.cpu_multiplies_bfloat16(), bool)
+
+
+def test_every_name_in_the_module_is_tested_here():
+    module = ast.parse(inspect.getsource(private))
+    names = {node.name for node in module.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    names |= {node.targets[0].id for node in module.body if isinstance(node, ast.Assign)} - {"F"}
+    here = Path(__file__).read_text()
+    assert [name for name in names if f"private.{name}" not in here] == []
+
+
+# Python's own, and the endings of keys in a `state_dict`.
+NOT_TORCHS = {"_asdict", "_replace", "_fields", "_exit", "_option_string_actions", "_py_warnings"}
+NOT_TORCHS |= {"_at", "_upper", "_extra_state", "_rest", "_root", "_scale"}
+
+
+def names_in(tree):
+    """The names that a module defines, and those that it uses of other objects."""
+    defined, used = set(), set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
+                defined.add(name)
+            case ast.Attribute(value=ast.Name(id="self" | "cls"), attr=name, ctx=ast.Store()):
+                defined.add(name)
+            case ast.Attribute(attr=name) | ast.Constant(value=str(name)) if name.isidentifier():
+                used.add(name)
+            case ast.ImportFrom(module=module) if module.startswith("torch"):
+                used.update(module.split("."), (alias.name for alias in node.names))
+    return defined, used
+
+
+def test_no_other_module_uses_a_private_name_that_is_not_ours():
+    paths = [path for path in Path(samestep.__file__).parent.rglob("*.py") if path.name != "torch_private.py"]
+    names = {path: names_in(ast.parse(path.read_text())) for path in paths}
+    allowed = NOT_TORCHS.union(*(defined for defined, _ in names.values()))
+    foreign = [(path.name, name) for path, (_, used) in names.items() for name in used - allowed]
+    assert [each for each in foreign if each[1][0] == "_" and each[1][1:2] not in "_"] == []
