@@ -60,14 +60,14 @@ def test_imports_point_one_way():
 
 
 PUBLIC = {
-    samestep: "Engine Step StepResult launch optim",
+    samestep: "EMA Engine Step StepResult launch optim",
     samestep.optim: "SGD Adam AdamW RMSprop LAMB Shampoo Muon OptimizerModule wrap add_arguments from_arguments build "
     "register",
     samestep.train: "get_device get_devices prepare_model prepare_data_loader accelerate prepare_optimizer backward "
     "enable_reproducibility",
 }
 ENGINE = """
-    prepare_model prepare_optimizer prepare_data_loader init_components autocast to_device
+    prepare_model prepare_optimizer prepare_ema prepare_data_loader init_components autocast to_device
     steps backward backward_global unscale discard step
     gather mean evaluate barrier print main_first is_filler
     checkpoint save load full_state_dict profile

@@ -2,9 +2,10 @@
 
 from samestep import optim
 from samestep.engine import Engine
+from samestep.training.ema import EMA
 from samestep.training.result import StepResult
 from samestep.training.step import Step
 from samestep.workers.launch import launch
 
 __version__ = "0.2.0"
-__all__ = ["Engine", "Step", "StepResult", "launch", "optim"]
+__all__ = ["EMA", "Engine", "Step", "StepResult", "launch", "optim"]

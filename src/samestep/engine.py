@@ -1,5 +1,7 @@
 """`Engine`: wires workers, data, precision, a strategy and checkpoints into one training step."""
 
+import copy
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -26,7 +28,9 @@ from samestep.parallel.strategy import Settings
 from samestep.precision import LossScale, Precision
 from samestep.reporting import raise_deferred
 from samestep.torch_private import uncompiled
+from samestep.training.average import Average
 from samestep.training.checks import Checks
+from samestep.training.ema import EMA, parameters_to_average
 from samestep.training.evaluation import Measure, evaluate
 from samestep.training.global_loss import backward_global
 from samestep.training.loop import Limits, Loop
@@ -121,7 +125,9 @@ class Engine:
         run = self._run = checkpoint.Run(
             workers, rows=strategy_.sharding.rows, settings=settings, replicated=replicated
         )
-        checks = self._checks = Checks(strategy_, check_every, run.models, run.optimizers)
+        checks = self._checks = Checks(
+            strategy_, check_every, run.models, ChainMap[str, Any](run.optimizers, run.averages)
+        )
         members = Members(loss_scaler, self._generators, checks, self._stopwatch)
         self._machine = StepMachine(strategy_, members, run.models, numbers_on)
         self._loop = Loop(run, self._machine, members, strategy_.reshard, seed_was_given=seed is not None)
@@ -193,6 +199,28 @@ class Engine:
         self._registry.add(optimizer)
         self._run.optimizers[name] = optimizer
         return optimizer
+
+    def prepare_ema(
+        self, model: nn.Module, decay: float | Callable[[int], float] = 0.999, *, name: str | None = None
+    ) -> EMA:
+        """Keeps an exponential moving average of a prepared model's weights, in fp32 and sharded as optimizer state is.
+
+        Each update of the model moves it, and the first copies the weights, as in torch's `AveragedModel`. Buffers and
+        parameters that never train are not averaged, and take no memory. Use it in `with ema.applied():`.
+
+        Args:
+            model: what `prepare_model` returned, or a module inside it.
+            decay: the share of the old average that an update keeps, or a function that gives it for `step.index`.
+            name: tells several averages apart in a checkpoint.
+        """
+        self._settle()
+        sharding, machine = self._strategy.sharding, self._machine
+        name = self._registry.name_for("ema", name, [*self._run.averages, *self._run.optimizers])
+        parameters = parameters_to_average(model, sharding.index)
+        numbers_on = self.device if has_streams(self.device) else None
+        average = self._run.averages[name] = Average(parameters, decay, sharding, machine.optimizers, numbers_on)
+        machine.add_average(average)
+        return EMA(name, model, average, self._strategy, machine)
 
     def prepare_data_loader(
         self,
@@ -422,6 +450,7 @@ class Engine:
         if self._loop.checkpointer is not None or self._loop.is_running():
             raise RuntimeError("call engine.checkpoint once, before engine.steps; engine.save makes further copies")
         self._settle()
+        self._machine.allow("checkpoint")
         checkpointer = checkpoint.Checkpointer(self._run, directory, every, keep, extra)
         checkpointer.resume(overrides)
         self._loop.checkpointer, self._registry.closed = checkpointer, True
@@ -456,6 +485,7 @@ class Engine:
         if self._loop.is_running() and not models_only:
             raise RuntimeError("engine.load would move the running steps loop: leave it with step.stop() first")
         self._settle()
+        self._machine.allow("load")
         checkpoint.load(self._run, path, extra, overrides, models_only)
         if not models_only:
             self._machine.restored()
@@ -467,6 +497,8 @@ class Engine:
         if not isinstance(model_or_optimizer, nn.Module):
             raise TypeError(f"full_state_dict needs a model or an optimizer, not {type(model_or_optimizer).__name__}")
         state = self._strategy.full_model_state(model_or_optimizer)
+        if self._machine.has_average_applied:  # Or these tensors would turn back with the model's.
+            state = copy.deepcopy(state)
         return {plain_key(model_or_optimizer, key): value for key, value in state.items()}
 
     def profile(self, directory: StrPath) -> AbstractContextManager[torch.profiler.profile]:

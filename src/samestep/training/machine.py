@@ -21,6 +21,7 @@ from samestep.precision import LossScale
 from samestep.reporting import defer
 from samestep.scalars import Scalar
 from samestep.training.agreement import Agreement, Ending, Report
+from samestep.training.average import Average
 from samestep.training.checks import Checks
 from samestep.training.in_backward import PutOff, Unsuitable
 from samestep.training.ledger import Ledger, Totals, scaled_backward
@@ -65,6 +66,7 @@ class StepMachine:
         self._ledger = Ledger(self.peers, device, bitwise)
         self._updater = Updater(self._sharding, self._gradients, self._loss_scale, self._ledger.number)
         self._optimizers: dict[Optimizer, Prepared] = {}
+        self._averages: list[Average] = []
         self._unscaled: Reduced | None = None
         self._left_early = False
         self._error = ""  # what the next update is to raise on all workers
@@ -81,6 +83,18 @@ class StepMachine:
     @property
     def in_step(self) -> bool:
         return self._state.position is not Position.OUTSIDE
+
+    @property
+    def in_micro_batch(self) -> bool:
+        return self._state.position is Position.IN_MICRO_BATCH
+
+    @property
+    def holds_gradients(self) -> bool:
+        return self._state.holding is not Holding.NOTHING
+
+    @property
+    def has_average_applied(self) -> bool:
+        return bool(self._state.applied)
 
     @property
     def shares_gradients(self) -> bool:
@@ -106,6 +120,17 @@ class StepMachine:
         self._optimizers[prepared.driven.optimizer] = prepared
         prepared.driven.attach(self, self._workers.world if self.shares_gradients else None)
         self._gradients.holds_back |= prepared.in_backward
+
+    def add_average(self, average: Average) -> None:
+        self._averages.append(average)
+
+    @contextmanager
+    def average_applied(self, name: str) -> Iterator[None]:
+        self._state.applied.append(name)
+        try:
+            yield
+        finally:
+            self._state.applied.remove(name)
 
     def refresh(self, optimizer: Optimizer) -> None:
         self._optimizers[optimizer].refresh()
@@ -226,6 +251,8 @@ class StepMachine:
         """Ends a step, with one message that also carries each worker's `news`."""
         state = self._state
         assert state.step is not None
+        if state.applied:
+            state.allow("steps")
         index, state.step, state.current, state.micro_batch = state.step.index, None, None, None
         self._checks.stop()
         self._agreement.note_doubts(self._gradients.take_doubts())
@@ -325,6 +352,8 @@ class StepMachine:
         reduced, stream = (self._unscaled, None) if self._unscaled else self._reduce("step", wanted, may_stream)
         self._checks.compare_weights()
         with self._stopwatch.span("update"):
+            index = state.step.index if state.step else None
+            averaging = [each.before_update(self._updater.moving(prepared, reduced), index) for each in self._averages]
             if stream is None:
                 self.latest = self._updater.step(prepared, clip_norm, reduced)
             else:
@@ -332,6 +361,8 @@ class StepMachine:
                     prepared, clip_norm, reduced, partial(self._stream, stream)
                 )
             self._clear(" ".join(each.name for each in prepared))
+            for finish in averaging:
+                finish(self.latest._skipped)
         if state.step is not None:
             state.step.passes_at_update = state.step.passes
         self.skips.count(self.latest)
@@ -470,6 +501,7 @@ class StepMachine:
                 coming = Tally.union(put_off)
                 if not tally.present and len(coming.lanes) == 1:
                     stream = partial(self._put_off.stream, own.put_off, coming, wanted, everyone[0].order)
+                    tally = coming
                 else:  # Some worker has sums already, so there is no memory to save.
                     self._catch_up()
                     self._gradients.hide()
@@ -478,7 +510,7 @@ class StepMachine:
                 self._gradients.reduce(tally, wanted)
             self._merge_buffers([])
             self._state.holding = holding
-        return Reduced(totals, self._loss_scale.value * totals.units), stream
+        return Reduced(totals, self._loss_scale.value * totals.units, present=tally.present), stream
 
     def _report(self, wanted: int) -> Report:
         state, gradients = self._state, self._gradients

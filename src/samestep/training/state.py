@@ -53,6 +53,8 @@ _REFUSALS: dict[str, dict[Position | Holding, str]] = {
     "evaluate": {Position.IN_MICRO_BATCH: _UNINDENT},
     "save": {Holding.HALF_APPLIED: _HALF_APPLIED},
     "steps": {Holding.HALF_APPLIED: _HALF_APPLIED},
+    "load": {},
+    "checkpoint": {},
 }
 
 
@@ -98,6 +100,8 @@ class StepState:
     holding: Holding = Holding.NOTHING
     only_in_steps: str = ""
     """The setting, if any, that rules out training anywhere but in `steps`."""
+    applied: list[str] = field(default_factory=list)
+    """The moving averages that stand in for their models' weights."""
 
     @property
     def position(self) -> Position:
@@ -112,6 +116,11 @@ class StepState:
 
     def allow(self, call: str) -> None:
         """Raises unless `engine.<call>` is legal now."""
+        if self.applied and call not in ("evaluate", "over", "total"):
+            raise RuntimeError(
+                f"engine.{call} cannot run inside applied(), where the moving average {self.applied[-1]!r} stands in "
+                "for the weights: end that `with` block first. To write the average to a file, use engine.export"
+            )
         for condition in (self.holding, self.position):
             if (refusal := _REFUSALS[call].get(condition)) is not None:
                 raise RuntimeError(refusal.format(call=call))

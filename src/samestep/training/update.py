@@ -14,6 +14,7 @@ from torch import Tensor
 from samestep.kernels.norm import total_squares
 from samestep.parallel.gradients import Gradients, Parts
 from samestep.parallel.sharding import Sharding
+from samestep.parallel.sums import mask_of
 from samestep.precision import LossScale
 from samestep.scalars import Flag, Scalar, divide, is_not_finite, logical_not, where
 from samestep.tensors import multiply
@@ -31,6 +32,7 @@ class Reduced(NamedTuple):
     totals: Totals
     scale: Scalar
     overflowed: Flag = False
+    present: int | None = None  # a mask of the parameters that have one; `None` once `.grad` is the script's to edit
 
 
 class Decision(NamedTuple):
@@ -60,6 +62,16 @@ class Updater:
         wholes = [parameter.grad for parameter in self._sharding.parameters if parameter.grad is not None]
         multiply(wholes, where(reduced.totals.weight > 0, divide(1.0, reduced.scale), 0.0))
         return Reduced(reduced.totals, 1.0, overflowed)
+
+    def moving(self, prepared: Sequence[Prepared], reduced: Reduced) -> int:
+        """The parameters that these optimizers are about to update, as a mask that is alike on all workers."""
+        moving, present, parameters = 0, reduced.present, self._sharding.parameters
+        if present is None:
+            present = mask_of(index for index, parameter in enumerate(parameters) if parameter.grad is not None)
+        for each in prepared:
+            absorbed = each.indices if each.driven.absorbs_gradients else ()
+            moving |= (each.mask & present) | mask_of(index for index in absorbed if parameters[index].requires_grad)
+        return moving
 
     def step(self, prepared: Sequence[Prepared], clip_norm: float | None, reduced: Reduced) -> StepResult:
         """Updates from gradients that are all there."""
@@ -126,7 +138,7 @@ class Updater:
         reduced: Reduced,
         measure: Callable[[], list[Tensor]],
     ) -> Decision:
-        totals, scale, overflowed = reduced
+        totals, scale, overflowed, _ = reduced
         limits = [clip_norm or each.driven.max_grad_norm for each in prepared]
         factors = [self._number(each.driven.factor) for each in prepared]
         norm: Scalar | None = None
