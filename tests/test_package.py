@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "samestep"
 
 SHARED = {"dividing", "torch_private", "reporting", "nested", "scalars", "tensors"}
-PARTS = SHARED | {"kernels", "optim", "workers", "data", "precision", "parallel", "checkpoint"}
+PARTS = SHARED | {"kernels", "optim", "workers", "data", "precision", "parallel", "checkpoint", "weights"}
 MAY_IMPORT = {
     "torch_private": set(),
     "reporting": set(),
@@ -32,6 +32,7 @@ MAY_IMPORT = {
     "data": SHARED | {"workers"},
     "checkpoint": SHARED | {"workers"},
     "parallel": SHARED | {"workers", "precision", "optim", "kernels"},
+    "weights": SHARED | {"workers", "data", "optim", "parallel", "checkpoint"},
     "training": PARTS,
     "train": PARTS,
     "engine": PARTS | {"training"},
@@ -70,7 +71,7 @@ ENGINE = """
     prepare_model prepare_optimizer prepare_ema prepare_data_loader init_components autocast to_device
     steps backward backward_global unscale discard step
     gather mean evaluate barrier print main_first is_filler
-    checkpoint save load full_state_dict profile
+    checkpoint save load full_state_dict profile empty_weights export
 """
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
@@ -36,12 +36,15 @@ from samestep.training.global_loss import backward_global
 from samestep.training.loop import Limits, Loop
 from samestep.training.machine import Members, StepMachine
 from samestep.training.master_bits import MasterBits
-from samestep.training.models import check_model, check_unchanged, place_model, target_device
+from samestep.training.models import Preparation, check_model, check_unchanged, prepare_model, target_device
 from samestep.training.optimizers import Prepared, check_optimizer
 from samestep.training.profile import Stopwatch
 from samestep.training.registry import Registry
 from samestep.training.result import StepResult
 from samestep.training.step import Step, batch_of
+from samestep.weights.empty import empty_weights
+from samestep.weights.export import export
+from samestep.weights.layout import stored_layout
 from samestep.workers import Workers, metrics
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
@@ -132,7 +135,7 @@ class Engine:
         self._machine = StepMachine(strategy_, members, run.models, numbers_on)
         self._loop = Loop(run, self._machine, members, strategy_.reshard, seed_was_given=seed is not None)
         run.parts |= {"progress": self._loop, "loss_scale": loss_scaler, "reduction": strategy_.gradients}
-        run.adopt = self._machine.refresh
+        run.adopt, run.export_layout = self._machine.refresh, stored_layout
         self._loss_scale = loss_scaler
 
     def __repr__(self) -> str:
@@ -141,6 +144,10 @@ class Engine:
             f"seed={self._generators.seed}, bitwise={self._bitwise}, rank={self.rank}, world_size={self.world_size})"
         )
 
+    def empty_weights(self) -> AbstractContextManager[None]:
+        """A block in which models are built with parameters that take no memory, for `prepare_model` to fill."""
+        return empty_weights()
+
     def prepare_model(
         self,
         model: ModelT,
@@ -148,20 +155,33 @@ class Engine:
         name: str | None = None,
         move_to_device: bool | torch.device | str = True,
         strategy_kwargs: Mapping[str, Any] | None = None,
+        weights: StrPath | None = None,
+        init: Callable[[nn.Module], object] | bool | None = None,
+        save: Literal["all", "trainable", False] = "all",
     ) -> ModelT:
         """Moves a model, gives it the main worker's weights and autocasts its forward pass, whose outputs stay fp32.
 
-        Returns your own module, except under `"dp"`. `name` tells several models apart in a checkpoint.
+        Returns your own module, except under `"dp"`.
+
+        Args:
+            model: with values, or built under `empty_weights`.
+            name: tells several models apart in a checkpoint.
+            move_to_device: `True`, `False` or a device.
+            strategy_kwargs: options of the engine's strategy.
+            weights: a safetensors file, a Hugging Face directory or a checkpoint. Each worker reads only its share.
+            init: a function of one module, as for `model.apply`, that fills the empty parameters which `weights` does
+                not, alike on any number of workers. `True` takes the model's own initialisation.
+            save: what checkpoints hold of it. With `"trainable"`, only checksums of the frozen weights that have not
+                changed since this call. With `False`, nothing.
         """
         check_model(model, self._workers)
         plain = uncompiled(model)
         name = self._registry.name_for("model", name, self._run.models, plain)
-        self._strategy.check(model, strategy_kwargs or {})
-        place_model(model, target_device(move_to_device, self._workers), self._workers)
-        self._master_bits.keep(model)
-        prepared: Any = self._strategy.prepare_model(model, name, strategy_kwargs or {})
+        how = Preparation(target_device(move_to_device, self._workers), strategy_kwargs or {}, weights, init, save)
+        prepared: Any = prepare_model(model, name, how, self._strategy, self._generators, self._master_bits)
         self._registry.add(plain, prepared)
         self._run.models[name] = model
+        checkpoint.choose_what_is_saved(self._run, name, save)
         return prepared
 
     def prepare_optimizer(
@@ -489,6 +509,28 @@ class Engine:
         checkpoint.load(self._run, path, extra, overrides, models_only)
         if not models_only:
             self._machine.restored()
+
+    def export(
+        self,
+        model: nn.Module,
+        directory: StrPath,
+        *,
+        dtype: torch.dtype | None = None,
+        max_shard_size: int | str = "5GB",
+    ) -> None:
+        """Writes what `from_pretrained` loads: the config and safetensors files, or for a peft model the adapter.
+
+        All workers call it, and none holds more than one tensor beyond its share. If it fails, what was there stays.
+
+        Args:
+            model: a prepared model, or a part of one.
+            directory: other files in it, such as a tokenizer's, are left alone.
+            dtype: for floating-point tensors. One that is wider than 16-bit weights gets their master bits.
+            max_shard_size: the most bytes of tensors in one file.
+        """
+        self._settle()
+        self._machine.allow("export")
+        export(self._run, model, directory, dtype, max_shard_size, self._master_bits.still_current())
 
     def full_state_dict(self, model_or_optimizer: nn.Module | Optimizer) -> dict[str, Any]:
         """The unsharded state, under your own keys, on every worker. Whatever had to be gathered is on the CPU."""

@@ -33,6 +33,11 @@ def is_one(value: Scalar) -> bool:
     return isinstance(value, float) and abs(value - 1) < 1e-12
 
 
+def with_float64(device: torch.device) -> torch.device:
+    """The device itself, or the CPU for Apple's GPUs, which lack that type."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 def on_device(value: Scalar, device: torch.device) -> torch.Tensor:
     """A float64 tensor. A number gets there as a kernel's argument, because copying it would wait for the device."""
     if isinstance(value, torch.Tensor):

@@ -12,7 +12,8 @@ from samestep import torch_private
 from samestep.nested import dense_parts
 from samestep.scalars import Scalar, is_one
 
-_ROW_BYTES = 4096
+_READ_WHOLE = 2**16  # bytes
+_ROW_BYTES = 2**12
 
 
 def is_dtensor(value: object) -> bool:
@@ -66,22 +67,23 @@ def overlapping(tensors: Iterable[torch.Tensor]) -> set[torch.Tensor]:
 
 @torch.no_grad()
 def fingerprint(tensor: torch.Tensor, start: int = 0) -> int:
-    """A checksum of a tensor's bits, which any one flipped bit changes. It waits for a GPU, but copies little."""
+    """A checksum of a tensor's bits, which any one flipped bit changes. It waits for a GPU, but copies little.
+
+    It is for comparing live tensors, and may change between releases.
+    """
     for part in dense_parts(tensor):
         data = part.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
-        if not data.is_cpu:
-            data = _folded(data).cpu()
+        data = (_folded(data) if len(data) > _READ_WHOLE else data).cpu()
         if len(data):  # Not through NumPy, after which FSDP could no longer free the memory.
             start = zlib.crc32((ctypes.c_char * len(data)).from_address(data.data_ptr()), start)
     return start
 
 
 def _folded(data: torch.Tensor) -> torch.Tensor:
-    """Bytes as the sums of the rows and the columns of a table of words, and those that do not fill a row."""
+    """Bytes as sums of runs of 64-bit words, which takes one pass at memory speed, and those that fill no run."""
     whole = len(data) - len(data) % _ROW_BYTES
-    table = (data[:whole].clone() if data.storage_offset() % 4 else data[:whole]).view(torch.int32)
-    sums = [table.view(-1, _ROW_BYTES // 4).sum(axis, dtype=torch.int32).view(torch.uint8) for axis in (0, 1)]
-    return torch.cat([*sums, data[whole:]])
+    words = (data[:whole].clone() if data.storage_offset() % 8 else data[:whole]).view(torch.int64)
+    return torch.cat([words.view(-1, _ROW_BYTES // 8).sum(1).view(torch.uint8), data[whole:]])
 
 
 @torch.no_grad()

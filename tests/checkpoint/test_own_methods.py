@@ -205,8 +205,7 @@ def memory_of_a_resume(directory, strategy):
     options = {"model": deep, "optimizer": optim.AdamW, "precision": "bf16-true", "strategy": strategy}
     Job(**options).resume(directory).train(1)
     job = Job(**options)
-    mapped = sum(file.stat().st_size for file in directory.glob("*/worker-*"))  # torch counts these as memory.
-    most = most_memory(lambda: job.resume(directory)) - mapped
+    most = most_memory(lambda: job.resume(directory))
     tensors = (value for state in job.optimizer.state.values() for value in state.values())
     return most / sum(getattr(each, "to_local", each.detach)().nbytes for each in tensors)
 

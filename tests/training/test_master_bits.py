@@ -124,7 +124,9 @@ def test_no_copy_outlives_the_first_update_and_frozen_weights_get_no_state():
     model[0].weight.requires_grad_(False)
     originals = [StorageWeakRef(parameter.untyped_storage()) for parameter in model.parameters()]
     engine, model, optimizer, loader = start(model=model)
-    assert [each.expired() for each in originals] == [True, False, False, False]
+    assert all(each.expired() for each in originals)
+    originals = [StorageWeakRef(rest.untyped_storage()) for rest in engine._master_bits.still_current().values()]
+    assert len(originals) == 3
     model[0].bias.requires_grad_(False)
     train(engine, model, optimizer, loader)
     gc.collect()

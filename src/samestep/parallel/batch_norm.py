@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from samestep.scalars import with_float64
 from samestep.torch_private import copy_each
 
 
@@ -24,7 +25,7 @@ class Statistics:
         self.key = self.key_of(layers)
         momenta = [layer.momentum for layer in layers for _ in range(2)]
         sizes, device = torch.tensor(self._sizes), self._values[0].device
-        self._device = device = torch.device("cpu") if device.type == "mps" else device  # which has no float64
+        self._device = device = with_float64(device)
 
         def per_element(numbers: list[Any], dtype: torch.dtype) -> torch.Tensor:
             return torch.tensor(numbers, dtype=dtype).repeat_interleave(sizes).to(device)
@@ -61,7 +62,7 @@ class Statistics:
         return torch.cat(tensors).double()
 
     def _narrowed(self, values: torch.Tensor) -> torch.Tensor:
-        return values.float() if self._values[0].device.type == "mps" else values
+        return values if with_float64(device := self._values[0].device) == device else values.float()
 
     def _kept(self, state: torch.Tensor, updates: torch.Tensor) -> torch.Tensor:
         # An average's starting value counts for nothing once there is a first statistic.

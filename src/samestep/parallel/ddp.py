@@ -1,6 +1,6 @@
 """`strategy="ddp"`: a copy of the model on each worker, and gradients summed over all."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -32,10 +32,12 @@ class Replicated(Strategy):
         if not options.get("bucket_cap_mb", 1) > 0:
             raise ValueError(f"bucket_cap_mb={options['bucket_cap_mb']!r} must be a positive number of megabytes")
 
-    def prepare_model(self, model: nn.Module, name: str, options: Mapping[str, Any]) -> nn.Module:
+    def prepare_model(
+        self, model: nn.Module, name: str, options: Mapping[str, Any], fill: Callable[[], None]
+    ) -> nn.Module:
         if "bucket_cap_mb" in options:
             self.sharding.limit_buckets(max(int(options["bucket_cap_mb"] * 2**20), 1))
-        return super().prepare_model(model, name, options)
+        return super().prepare_model(model, name, options, fill)
 
     def prepare_optimizer(self, optimizer: Driven, new: Sequence[torch.Tensor], shard_state: bool | None) -> None:
         if self.workers.world_size == 1:

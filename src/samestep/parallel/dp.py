@@ -1,7 +1,7 @@
 """`strategy="dp"`: one process that spreads each micro-batch over its GPUs with torch's `DataParallel`."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -22,8 +22,10 @@ class OneProcess(Strategy):
     def check(self, model: nn.Module, options: Mapping[str, Any]) -> None:
         check_keywords(nn.DataParallel, options)
 
-    def prepare_model(self, model: nn.Module, name: str, options: Mapping[str, Any]) -> nn.Module:
-        super().prepare_model(model, name, {})
+    def prepare_model(
+        self, model: nn.Module, name: str, options: Mapping[str, Any], fill: Callable[[], None]
+    ) -> nn.Module:
+        super().prepare_model(model, name, {}, fill)
         if len(self.workers.devices) < 2:
             warnings.warn(f"strategy='dp' needs two GPUs: running plainly on {self.workers.device}", stacklevel=3)
             return model

@@ -28,6 +28,7 @@ class Sharded(Strategy):
     holds_bitwise = True
     takes_combined_accum = False
     takes_in_backward = False
+    cuts_weights = True
 
     def check(self, model: nn.Module, options: Mapping[str, Any]) -> None:
         check_keywords(fully_shard, options, own=["shard"])

@@ -164,7 +164,7 @@ class Gradients:
         self._awaited.update(awaited)
         for index in self._present | self._awaited:
             parameter, shown = self._sharding.parameters[index], self._own.peek(index)
-            if shown is None or index in self._sent:
+            if shown is None or self._workers.world_size > 1:
                 shown = self._stand_in(parameter)
             parameter.grad = shown
             self._shown.append((parameter, shown, 0 if type(shown) is StandIn else version(shown)))
@@ -266,7 +266,6 @@ class Gradients:
         self._present: set[int] = set()
         self._awaited: set[int] = set()
         self._sparse: set[int] = set()
-        self._sent: set[int] = set()
 
     def _run(self, job: Backward, *, keep_graph: bool = False) -> None:
         if job.loss is None:

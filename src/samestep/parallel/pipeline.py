@@ -263,7 +263,6 @@ class Pipeline(Gradients):
             if self._workers.world_size == 1:
                 self._pass_through(bucket)
                 continue
-            self._sent.update(bucket.indices)
             for lane in lanes:
                 self._start(bucket, lane)
 

@@ -11,7 +11,7 @@ from samestep.optim.core.driven import Driven
 from samestep.parallel.buffers import Buffers
 from samestep.parallel.gradients import Gradients
 from samestep.parallel.pipeline import Pipeline
-from samestep.parallel.plan import Axes
+from samestep.parallel.plan import Axes, Entry, ShardPlan
 from samestep.parallel.sharding import Sharding
 from samestep.precision import Precision
 from samestep.reporting import warn
@@ -35,6 +35,7 @@ class Strategy:
     holds_bitwise: ClassVar[bool] = False
     takes_combined_accum: ClassVar[bool] = True
     takes_in_backward: ClassVar[bool] = True
+    cuts_weights: ClassVar[bool] = False
 
     def __init__(self, workers: Workers, settings: Settings) -> None:
         self.workers, self.settings = workers, settings
@@ -49,9 +50,21 @@ class Strategy:
         if options:
             raise ValueError(f"strategy=None takes no strategy_kwargs, and got {', '.join(options)}: leave them out")
 
-    def prepare_model(self, model: nn.Module, name: str, options: Mapping[str, Any]) -> nn.Module:
-        """Takes a model that is on its device and alike on all workers. Returns what the user is to call."""
+    def rows_to_hold(self, parameter: torch.Tensor) -> range:
+        """The rows of a parameter's weight that this worker will have once it is prepared."""
+        entry = Entry("", tuple(parameter.shape), parameter.dtype, parameter.device)
+        plan = ShardPlan(self.sharding.plan.axes).with_parameters([entry], cut_weights=self.cuts_weights)
+        return plan.weight_rows(0, self.sharding.rank)
+
+    def prepare_model(
+        self, model: nn.Module, name: str, options: Mapping[str, Any], fill: Callable[[], None]
+    ) -> nn.Module:
+        """Takes a model that is on its device and alike on all workers. Returns what the user is to call.
+
+        `fill` gives its meta parameters their memory and values, once they have their type and are sharded.
+        """
         self.settings.precision.apply(model)
+        fill()
         self._take_in(model, name)
         self.buffers.watch(model, options.get("broadcast_buffers", True))
         return model

@@ -84,7 +84,8 @@ class TreeSums(Sums):
         trees[lane].push(value.to_dense() if value.is_sparse else value, size)
 
     def peek(self, index: int) -> Tensor | None:
-        return None
+        values = [value for tree in self._trees.get(index, {}).values() for value in tree.values if value is not None]
+        return values[0] if len(values) == 1 else None
 
     def take(self, index: int) -> Tensor | None:
         trees = self._trees.pop(index, {})

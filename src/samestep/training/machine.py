@@ -118,7 +118,8 @@ class StepMachine:
 
     def add_optimizer(self, prepared: Prepared) -> None:
         self._optimizers[prepared.driven.optimizer] = prepared
-        prepared.driven.attach(self, self._workers.world if self.shares_gradients else None)
+        device = self._sharding.parameters[prepared.indices[0]].device if prepared.indices else self._workers.device
+        prepared.driven.attach(self, self.peers.group_for(device) if self.shares_gradients else None)
         self._gradients.holds_back |= prepared.in_backward
 
     def add_average(self, average: Average) -> None:

@@ -1,5 +1,6 @@
 """Sees that 16-bit weights lose nothing: neither the low bits that they began with, nor small updates."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,30 +12,52 @@ from samestep.optim.core.base import BaseOptimizer
 from samestep.optim.core.state import HALF_DTYPES, REST, Storage
 from samestep.precision import Precision, parameters_to_round
 from samestep.reporting import warn
+from samestep.tensors import fingerprint
+from samestep.weights.bits import rest_of
 
 # Other libraries' optimizers name the option that protects 16-bit weights with one of these words.
 _PROTECTIONS = ("kahan", "stochastic_round", "master")
 
 
 class MasterBits:
-    """Holds the weights that `"bf16-true"` rounds, on the host, from `prepare_model` until the first update.
+    """Holds the low bits that `"bf16-true"` rounds away, on the host, from `prepare_model` until the first update.
 
-    Then it gives their low bits to the optimizers and lets go of them. Not before, since the script may still freeze
-    a parameter, or load other weights or a checkpoint.
+    Then it gives them to the optimizers. Not before, since the script may still freeze a parameter, or load other
+    weights or a checkpoint. A worker holds those of its own shard alone.
     """
 
     def __init__(self, precision: Precision) -> None:
         self._precision = precision
-        # By module and name, since FSDP replaces the parameters themselves.
-        self._unrounded: dict[tuple[nn.Module, str], Tensor] = {}
+        self._rests: dict[Tensor, tuple[Tensor, int]] = {}  # each with the fingerprint of its weight
         self._optimizers: list[BaseOptimizer] = []
 
-    def keep(self, model: nn.Module) -> None:
-        """Call it before the model is rounded."""
-        if self._precision.rounds_weights:
-            for module, name, parameter in parameters_to_round(model):
-                if parameter.requires_grad:
-                    self._unrounded[module, name] = parameter.data.cpu()
+    def unrounded(self, model: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
+        """The values that are about to be rounded. By module and name, since FSDP replaces the parameters."""
+        to_round = parameters_to_round(model) if self._precision.rounds_weights else ()
+        return {(module, name): p.data for module, name, p in to_round if p.requires_grad and not p.is_meta}
+
+    def keep(self, unrounded: dict[tuple[nn.Module, str], Tensor], loaded: Mapping[Tensor, Tensor | None]) -> None:
+        """Once the model is prepared. It empties `unrounded`. `loaded` has the rests of weights from elsewhere."""
+        rests = dict(loaded)
+        while unrounded:
+            place, whole = unrounded.popitem()
+            if (parameter := getattr(*place)) not in rests:
+                rests[parameter] = rest_of(shards.owned(whole, parameter, None), shards.local(parameter))
+        for parameter, rest in rests.items():
+            if rest is not None:
+                self._rests[parameter] = rest, fingerprint(shards.local(parameter))
+
+    def still_current(self) -> dict[Tensor, Tensor]:
+        """The rests of the parameters that still train and have not been written to. All workers call this together."""
+        found = {parameter: kept for parameter, kept in self._rests.items() if parameter.requires_grad}
+        if not found:
+            return {}
+        # By value, since a write through `.data` leaves no other trace. Under FSDP, each worker sees only its shard.
+        changed = [fingerprint(shards.local(parameter)) != mark for parameter, (_, mark) in found.items()]
+        votes = torch.tensor(changed, dtype=torch.float32, device=next(iter(found)).device)
+        counts = shards.add_up_shards(votes, list(found)).tolist()
+        pairs = zip(found.items(), counts, strict=True)
+        return {parameter: rest for (parameter, (rest, _)), count in pairs if not count}
 
     def watch(self, optimizer: Optimizer) -> None:
         """One of ours gets the low bits at the first update. Any other is warned of if it has 16-bit weights."""
@@ -49,52 +72,29 @@ class MasterBits:
 
     def _after_load(self, optimizer: Optimizer) -> None:
         if any(optimizer.state.values()):  # The stored run is past its first update, and has its own bits.
-            self._unrounded.clear()
+            self._rests.clear()
 
     def _before_update(self, *_: Any) -> None:
-        if self._unrounded:
+        if self._rests:
             self._hand_over()
 
     @torch.no_grad()
     def _hand_over(self) -> None:
-        unrounded = self._still_current()
+        rests = self.still_current()
+        self._rests.clear()
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 for parameter in group["params"] if group["master_bits"] > 16 else ():
-                    whole = unrounded.pop(parameter, None)
-                    rows = optimizer.rows.get(parameter)
-                    if whole is not None and (rows is None or len(rows)):
-                        _write_rest(optimizer._conformed(group, parameter), shards.owned(whole, parameter, rows))
-
-    def _still_current(self) -> dict[Tensor, Tensor]:
-        """Empties the store. Returns what it held for each parameter that still trains and has not been written to."""
-        found: dict[Tensor, Tensor] = {}
-        for (module, name), whole in self._unrounded.items():
-            parameter = dict(module.named_parameters(recurse=False)).get(name)
-            if parameter is not None and parameter.requires_grad and parameter.shape == whole.shape:
-                found[parameter] = whole
-        self._unrounded.clear()
-        if not found:
-            return found
-        # By value, since a write through `.data` leaves no other trace. Under FSDP, each worker sees only its shard.
-        changed = [
-            not torch.equal(shards.local(parameter).cpu(), shards.owned(whole, parameter, None).bfloat16())
-            for parameter, whole in found.items()
-        ]
-        votes = torch.tensor(changed, dtype=torch.float32, device=next(iter(found)).device)
-        counts = shards.add_up_shards(votes, list(found)).tolist()
-        return {parameter: whole for (parameter, whole), count in zip(found.items(), counts, strict=True) if not count}
+                    rest, rows = rests.pop(parameter, None), optimizer.rows.get(parameter)
+                    if rest is not None and (rows is None or len(rows)):
+                        _write_rest(optimizer._conformed(group, parameter), shards.own_rows(rest, rows))
 
 
-def _write_rest(storage: Storage, unrounded: Tensor) -> None:
+def _write_rest(storage: Storage, bits: Tensor) -> None:
     """Unlike `Storage.write_weight` it leaves the weight alone, of which other workers may hold copies."""
-    if REST not in storage.values:
-        return
-    unrounded = unrounded.to(storage.weight.device, torch.float32)
-    # Exactly half a spacing upwards does not fit in int16, and loses float32's last bit.
-    bits = (unrounded.view(torch.int32) - storage.weight.float().view(torch.int32)).clamp(max=2**15 - 1)
-    rest = shards.local(storage.values[REST])
-    rest.copy_(bits if rest.dtype == torch.int16 else ((bits + 2**7) >> 8).clamp(max=2**7 - 1))
+    if REST in storage.values:
+        rest = shards.local(storage.values[REST])
+        rest.copy_(bits if rest.dtype == torch.int16 else ((bits.int() + 2**7) >> 8).clamp(max=2**7 - 1))
 
 
 class _RoundingCheck:

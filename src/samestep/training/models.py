@@ -1,13 +1,22 @@
-"""Checks a model, places it, and makes it the same on all workers."""
+"""Checks a model, places it, gives it its weights, and makes it the same on all workers."""
 
 from collections.abc import Container, Mapping
+from functools import partial
 from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from samestep.checkpoint.store import StrPath
+from samestep.data.seeds import Generators
 from samestep.parallel.flat import broadcast
+from samestep.parallel.strategy import Strategy
 from samestep.tensors import is_dtensor
+from samestep.torch_private import uncompiled
+from samestep.training.master_bits import MasterBits
+from samestep.weights.filling import Filling
+from samestep.weights.initial import Init
 from samestep.workers import Workers
 
 
@@ -24,11 +33,10 @@ def check_model(model: nn.Module, workers: Workers) -> None:
                 f"{name} is sharded already, and the engine spreads the model itself: prepare each module once, "
                 "without fully_shard. Under strategy='fsdp', strategy_kwargs={'shard': [...]} names the blocks"
             )
-        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise ValueError(
-                f"{name} has no values yet: run a lazy model once, or load its weights, before preparing it"
-            )
-    layouts = workers.exchange("engine.prepare_model", {name: (tuple(t.shape), t.dtype) for name, t in tensors.items()})
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} has no values yet: run a lazy model once before preparing it")
+    own = {name: (tuple(t.shape), t.dtype, *["empty"] * t.is_meta) for name, t in tensors.items()}
+    layouts = workers.exchange("engine.prepare_model", own)
     for rank, layout in enumerate(layouts):
         for name in chain(layouts[0], layout):
             if layout.get(name) != layouts[0].get(name):
@@ -56,8 +64,55 @@ def target_device(move_to_device: bool | torch.device | str | int, workers: Work
     return torch.device(move_to_device)
 
 
-def place_model(model: nn.Module, device: torch.device | None, workers: Workers) -> None:
-    if device is not None:
+class Preparation(NamedTuple):
+    """`prepare_model`'s arguments."""
+
+    device: torch.device | None
+    options: Mapping[str, Any]
+    weights: StrPath | None
+    init: Init | bool | None
+    save: str | bool
+
+    def check(self) -> None:
+        if not (self.init is None or isinstance(self.init, bool) or callable(self.init)):
+            raise TypeError(f"init={self.init!r} must be True, or a function that initialises one module")
+        if self.save is not False and self.save not in ("all", "trainable"):
+            raise ValueError(f"save={self.save!r} must be 'all', 'trainable' or False")
+
+
+def prepare_model(
+    model: nn.Module, name: str, how: Preparation, strategy: Strategy, generators: Generators, master_bits: MasterBits
+) -> nn.Module:
+    """Returns what the user is to call. Whatever can be refused is refused before the model is touched."""
+    how.check()
+    strategy.check(model, how.options)
+    filling = Filling(uncompiled(model), name, strategy.workers)
+    if how.weights is not None:
+        filling.from_weights(how.weights)
+    if how.init:
+        filling.from_init(how.init, generators, strategy.rows_to_hold)
+    filling.check_complete()
+    filling.untie()
+    _place(model, how.device, strategy.workers)
+    host = torch.device("cpu")
+    offloads = hasattr(how.options.get("offload_policy"), "pin_memory")  # FSDP's CPUOffloadPolicy
+    device, keeps_rests = how.device or host, strategy.settings.precision.rounds_weights
+    unrounded = master_bits.unrounded(model)
+    fill = partial(filling.fill, device, host if offloads else device, keeps_rests)
+    prepared = strategy.prepare_model(model, name, how.options, fill)
+    master_bits.keep(unrounded, filling.rests)
+    return prepared
+
+
+def _place(model: nn.Module, device: torch.device | None, workers: Workers) -> None:
+    """Moves what has values, and gives it the main worker's."""
+    tensors = list(chain(model.parameters(), model.buffers()))
+    if device is not None and any(tensor.is_meta for tensor in tensors):  # `to` would refuse those.
+        for tensor in (each for each in tensors if not each.is_meta):
+            tensor.data = tensor.data.to(device)
+    elif device is not None:
         model.to(device)
     if workers.world_size > 1:
-        broadcast(workers, [tensor.detach() for tensor in chain(model.parameters(), model.buffers())])
+        broadcast(
+            workers, [tensor.detach() for tensor in chain(model.parameters(), model.buffers()) if not tensor.is_meta]
+        )

@@ -52,6 +52,7 @@ _REFUSALS: dict[str, dict[Position | Holding, str]] = {
     "total": {Position.IN_MICRO_BATCH: "step.total needs all workers: call it before the loop over micro-batches"},
     "evaluate": {Position.IN_MICRO_BATCH: _UNINDENT},
     "save": {Holding.HALF_APPLIED: _HALF_APPLIED},
+    "export": {Holding.HALF_APPLIED: _HALF_APPLIED},
     "steps": {Holding.HALF_APPLIED: _HALF_APPLIED},
     "load": {},
     "checkpoint": {},

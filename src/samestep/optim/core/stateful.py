@@ -87,7 +87,7 @@ class StatefulOptimizer(ProtocolOptimizer):
         # torch's own method would cast the state to the parameter's type, destroying int8 codes and master bits.
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"expected what an optimizer's state_dict() returns, got a {type(state_dict).__name__}")
-        state_dict = dict(state_dict)
+        given = state_dict = dict(state_dict)
         for pre_hook in torch_private.load_pre_hooks(self):
             if (replaced := pre_hook(self, state_dict)) is not None:
                 state_dict = replaced
@@ -109,12 +109,16 @@ class StatefulOptimizer(ProtocolOptimizer):
                             "same order"
                         ) from None
                     storages.append((group, storage))
+        unclaimed = copy.deepcopy(unclaimed)  # As in torch, what belongs to no parameter is kept as it is.
+        if given.get("disposable"):  # A checkpoint's: each tensor is freed as it is copied, so none is held twice.
+            for values in (*given["state"].values(), *state_dict["state"].values()):
+                if isinstance(values, dict):
+                    values.clear()
         with torch.no_grad():
             for group, storage in storages:
                 self._conform(group, storage, copy=True)
                 state[storage.param] = storage.values
-        # As in torch, what belongs to no parameter is kept as it is.
-        state.update(copy.deepcopy(unclaimed))
+        state.update(unclaimed)
 
         self.state, self.param_groups = state, groups
         self._forget_plans()
