@@ -45,7 +45,7 @@ def _row(step: Step, rounds: int) -> tuple[object, ...]:
     medians = {name: statistics.median(times) for name, times in interleaved(fixed, rounds=rounds // 2).items()}
     best = min(medians, key=medians.__getitem__)
     # The best of several noisy timings flatters itself, so it is timed afresh.
-    times = interleaved({"picked": step, "best": fixed[best]}, rounds=rounds)
+    times = interleaved({"picked": step, "best": fixed[best]}, rounds=4 * rounds)
     ratio, spread = speedup(times["picked"], times["best"]), medians[best] / max(medians.values())
     return steps, " and ".join(str(tuple(each)) for each in picked), best, f"{ratio:.1%}", f"{spread:.0%}"
 

@@ -46,7 +46,7 @@ def guarded(tensor, buffers):
 
 @pytest.mark.parametrize("format", ["fp32", "bf16+8-int8", "fp16+8-fp16"])
 def test_nothing_outside_a_tensor_is_written(format):
-    lengths = [0, 1, *(edge + off for edge in (16, BLOCK, 3 * 4096, cpu.CHUNK) for off in (-1, 0, 1))]
+    lengths = [0, 1, *(edge + off for edge in (16, 32, BLOCK, 3 * 4096, cpu.CHUNK) for off in (-1, 0, 1))]
     shapes = [*((1, length) for length in lengths), (0, 64), (3, 63), (3, 65)]
     optimizer, buffers = train(build("adamw", format, shapes), 1), []
     for param in optimizer.params:

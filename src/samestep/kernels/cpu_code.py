@@ -17,7 +17,8 @@ _STORED = {4: "float", 2: "i16", 1: "i8"}
 
 def unit(kernel: Kernel) -> int:
     """The elements of one turn of the inner loop. Chunks are counted in these."""
-    return BLOCK if kernel.blocked else 16
+    narrow = any(part.dtype.itemsize < 4 for part in kernel.columns)
+    return BLOCK if kernel.blocked else 32 if narrow else 16
 
 
 class Code:

@@ -9,7 +9,7 @@ STRANDS = 6
 worked on together, cannot change the order of any addition."""
 SHORTEST_STRAND = 2048
 VISIT = 128
-"""Elements of one strand that are done before the next has its turn."""
+"""Elements of one strand that are done before the next has its turn, unless it is worked on alone."""
 
 TABLES = ("chunks", "addresses", "extents", "numbers", "taken", "partial_sums", "sums")
 """Both functions take one array of int64: the next chunk, the one to stop at, a `Tuning`, then these addresses."""
@@ -127,6 +127,8 @@ turns:
   %visits = udiv i64 %all_but_one, {STRANDS * visit}
   %even_share = mul i64 %visits, {visit}
   %strand_length = select i1 %long, i64 %even_share, i64 0
+  %alone = icmp eq i64 %together, 1
+  %visit = select i1 %alone, i64 %strand_length, i64 {visit}
   %first_strand = select i1 %long, i64 0, i64 {STRANDS}
   br label %visit_start
 
@@ -138,7 +140,7 @@ visit_start:
   %strand_start = mul i64 %strand, %strand_length
   %first_place = add i64 %strand_start, %along
   %left_over = icmp eq i64 %group, {STRANDS}
-  %visit_stop = add i64 %first_place, {visit}
+  %visit_stop = add i64 %first_place, %visit
   %stop = select i1 %left_over, i64 %turn_count, i64 %visit_stop{_for_sums(kernel, fetch)}
   br label %turn_start
 
@@ -157,7 +159,7 @@ visit_end:{_for_sums(kernel, put_back)}
   %member_after = add i64 %member, 1
   %round_over = icmp eq i64 %member_after, %together
   %next_member = select i1 %round_over, i64 0, i64 %member_after
-  %advance = select i1 %round_over, i64 {visit}, i64 0
+  %advance = select i1 %round_over, i64 %visit, i64 0
   %along_after = add i64 %along, %advance
   %group_over = icmp eq i64 %along_after, %strand_length
   %next_along = select i1 %group_over, i64 0, i64 %along_after

@@ -93,7 +93,8 @@ class HalfState(Half):
 
     def encode(self, ops: Ops, x: Value, noise: Value) -> tuple[Value, ...]:
         if self.dtype == torch.bfloat16:
-            return super().encode(ops, _flushed(ops, x), noise)
+            (bits,) = super().encode(ops, x, noise)
+            return (ops.where((bits & _INFINITY[self.dtype]) != 0, bits, 0),)
         word = _float16_word(ops, _absolute(ops, x), _FP16_LARGEST)
         return (ops.high(word + top_bits(noise, 16)) | (ops.high(ops.to_bits(x)) & _HALF_SIGN),)
 
@@ -111,8 +112,10 @@ class HalfRoot(HalfState):
         return root * root
 
     def encode(self, ops: Ops, x: Value, noise: Value) -> tuple[Value, ...]:
-        word = _float16_word(ops, _absolute(ops, ops.sqrt(x)), _FP16_LARGEST) + top_bits(noise, 16)
-        return (ops.high(ops.where(x > 0.0, at_least(ops, word, 1 << 16), word)),)
+        root = _absolute(ops, ops.sqrt(x))
+        word = _float16_word(ops, root, _FP16_LARGEST) + top_bits(noise, 16)
+        # A root is never a denormal float32, so its bits are 0 or more than the floor.
+        return (ops.high(at_least(ops, word, at_most(ops, ops.to_bits(root), 1 << 16))),)
 
 
 @dataclass(frozen=True)
