@@ -8,6 +8,9 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import samestep
@@ -43,10 +46,10 @@ def forever(loader):
 # Each loop yields its model after every step.
 
 
-def with_samestep(job, **options):
+def with_samestep(job, strategy_kwargs=None, in_backward=False, **options):
     engine = samestep.Engine(seed=0, device="cpu", **options)
-    model = engine.prepare_model(job.model())
-    optimizer = engine.prepare_optimizer(job.optimizer(model.parameters()))
+    model = engine.prepare_model(job.model(), strategy_kwargs=strategy_kwargs)
+    optimizer = engine.prepare_optimizer(job.optimizer(model.parameters()), in_backward=in_backward)
     loader = engine.prepare_data_loader(DataLoader(job.data, job.batch_size), micro_batch_size=job.micro_batch_size)
     for step in engine.steps(loader, max_steps=10**9, progress=False):
         for batch in step:
@@ -56,15 +59,24 @@ def with_samestep(job, **options):
         yield model
 
 
-def by_hand(job):
+def by_hand(job, strategy="ddp"):
+    """On torch's DDP; with "zero", its ZeroRedundancyOptimizer too; with "fsdp", on FSDP2, block by block."""
     torch.manual_seed(0)
     size, passes = job.per_worker()
-    several = world_size() > 1
-    model = nn.parallel.DistributedDataParallel(job.model()) if several else job.model()
-    optimizer = job.optimizer(model.parameters())
-    sampler = DistributedSampler(job.data, shuffle=False) if several else None
+    model, has_copies = job.model(), world_size() > 1 and strategy != "fsdp"
+    if has_copies:
+        model = nn.parallel.DistributedDataParallel(model)
+    if strategy == "fsdp":
+        mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
+        for unit in [*getattr(model, "blocks", model), model]:
+            fully_shard(unit, mesh=mesh)
+    if strategy == "zero":
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), job.optimizer, parameters_as_bucket_view=True)
+    else:
+        optimizer = job.optimizer(model.parameters())
+    sampler = DistributedSampler(job.data, shuffle=False) if world_size() > 1 else None
     for number, batch in enumerate(forever(DataLoader(job.data, size, sampler=sampler)), 1):
-        with model.no_sync() if several and number % passes else nullcontext():
+        with model.no_sync() if has_copies and number % passes else nullcontext():
             loss = job.loss(model, batch)[0]
             (loss / passes if passes > 1 else loss).backward()
         if number % passes == 0:

@@ -126,11 +126,11 @@ def digest(value):
     return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
-def train(directory, *, strategy="ddp", steps=STEPS, every=2, loader_processes=0, during_step=None):
+def train(directory, *, strategy="ddp", options=None, steps=STEPS, every=2, loader_processes=0, during_step=None):
     """A run with everything that a resume can get wrong. Returns the step it began at and a hash of its final state."""
     engine = samestep.Engine(seed=0, bitwise=True, strategy=strategy, device="cpu")
     layers = [nn.Conv2d(1, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Flatten(), nn.Dropout(0.2), nn.Linear(216, 301)]
-    model = engine.prepare_model(nn.Sequential(*layers, nn.ReLU(), nn.Linear(301, 5)))
+    model = engine.prepare_model(nn.Sequential(*layers, nn.ReLU(), nn.Linear(301, 5)), strategy_kwargs=options)
     optimizer = engine.prepare_optimizer(AdamW(model.parameters(), lr=1e-2, state_dtype={"exp_avg": torch.int8}))
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     loader = DataLoader(NoisyImages(), batch_size=16, shuffle=True, num_workers=loader_processes)
@@ -154,12 +154,18 @@ def newest(directory):
     return max((int(path.name[5:]) for path in directory.glob("step-????????")), default=0)
 
 
+def draw_strategy(rng):
+    strategy = rng.choice(["ddp", "zero", "fsdp"])
+    return {"strategy": strategy, "options": {"shard_gradients": rng.random() < 0.5} if strategy == "zero" else None}
+
+
 def kill_at_random(scratch, directory, rng):
     """Start the run on some workers and kill -9 one or all. Says what the kill hit, or None if the run had ended."""
     workers, before = rng.randint(1, 4), newest(directory)
     unfinished = set(directory.glob(".samestep-partial-*/*"))
     victims = [rng.randrange(workers)] if rng.random() < 0.5 else range(workers)
-    with Crew(scratch, workers, train, directory, strategy=rng.choice(["ddp", "zero"])) as crew:
+    way = draw_strategy(rng)
+    with Crew(scratch, workers, train, directory, **way) as crew:
         if rng.random() < 0.15:  # While starting or resuming. A lone survivor would wait for its peer to join.
             victims, delay = range(workers), rng.uniform(0, 0.2 * workers)
         else:
@@ -177,7 +183,7 @@ def kill_at_random(scratch, directory, rng):
     moment = "between saves" if newest(directory) > before else "before a first save"
     if set(directory.glob(".samestep-partial-*/*")) - unfinished:
         moment = "in the middle of a save"
-    return ("all workers" if len(victims) == workers else "one of several workers"), moment
+    return ("all workers" if len(victims) == workers else "one of several workers"), moment, f"under {way['strategy']}"
 
 
 def kills(count, seed, scratch):
@@ -190,7 +196,7 @@ def kills(count, seed, scratch):
             if hit := kill_at_random(scratch, directory, rng):
                 tally.update(["kills", *hit])
         saved = newest(directory)
-        first, found = Crew(scratch, rng.randint(1, 4), train, directory, strategy=rng.choice(["ddp", "zero"])).result()
+        first, found = Crew(scratch, rng.randint(1, 4), train, directory, **draw_strategy(rng)).result()
         tally["runs"] += 1
         tally["runs lost or set back"] += first != saved or any(directory.glob("*.damaged*"))
         tally["runs bit-identical to the unbroken one"] += found == expected
