@@ -50,14 +50,15 @@ class Snapshot:
         """Register a tensor, or `rows` out `of` the rows of one, and return its name in the checkpoint."""
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
             raise TypeError(f"cannot save {name}: only dense and COO tensors that hold data can be saved")
-        shape = list(tensor.shape)
+        shape, holder = list(tensor.shape), self.rank
         if is_dtensor(tensor):
+            holder %= tensor.device_mesh.size()  # Of the replicas that hold a shard, the first writes it.
             rows, tensor = local_rows(tensor), tensor.to_local()
         elif rows is not None:
             shape[0] = of
         while name in self.slices:  # The keys 1 and "1" spell the same path.
             name += "'"
-        offset, writer = (0, writer) if rows is None else (rows.start, self.rank)
+        offset, writer = (0, writer) if rows is None else (rows.start, holder)
         self.slices[name] = Slice(tensor.detach(), shape, offset, writer)
         return name
 

@@ -1,6 +1,5 @@
 """Names and rows that do not depend on how a model is wrapped or sharded."""
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -8,6 +7,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from samestep.checkpoint.format import Reader
+from samestep.dividing import chunk_range
+from samestep.optim.core.shards import distributed_like
 from samestep.tensors import is_dtensor
 
 if TYPE_CHECKING:
@@ -20,10 +21,7 @@ def local_rows(tensor: Any) -> range | None:
         return None
     if len(tensor.placements) != 1 or not tensor.placements[0].is_shard(0):
         raise ValueError(f"checkpoints hold tensors sharded along their first dimension, not {tensor.placements}")
-    rows = tensor.shape[0]
-    share = -(-rows // tensor.device_mesh.size())
-    start = min(share * tensor.device_mesh.get_local_rank(), rows)
-    return range(start, min(start + share, rows))
+    return chunk_range(tensor.shape[0], tensor.device_mesh.get_local_rank(), tensor.device_mesh.size())
 
 
 def read_shard(reader: Reader, name: str, like: Any) -> Tensor:
@@ -31,9 +29,7 @@ def read_shard(reader: Reader, name: str, like: Any) -> Tensor:
     local = reader.read(name, local_rows(like))
     shape = torch.Size([*like.shape[:1], *local.shape[1:]])
     stride = torch.empty(shape, device="meta").stride()
-    return sys.modules["torch.distributed.tensor"].DTensor.from_local(
-        local.to(like.device), like.device_mesh, like.placements, run_check=False, shape=shape, stride=stride
-    )
+    return distributed_like(local.to(like.device), like, shape, stride)
 
 
 def plain_key(model: nn.Module, key: str) -> str:

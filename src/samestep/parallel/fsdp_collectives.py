@@ -83,23 +83,31 @@ class GatherWeights(_Collective):
 
 
 class ScatterGradients(_Collective):
-    """Gives each worker the sum of its shard. With `keep`, it hands over all workers' addends instead, as rows."""
-
-    def __init__(self, lockstep: Lockstep, module_name: str, keep: Callable[[Tensor], None] | None) -> None:
-        super().__init__(lockstep, module_name)
-        self._keep = keep
+    """Gives each worker the sum of its shard, over the workers of its replica."""
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
     ) -> None:
-        if self._keep is None:
-            self._announce("reduction of the gradients", _sum, output_tensor, input_tensor, group)
-            _sum(output_tensor, input_tensor, group)
-            return
-        received = torch.empty_like(input_tensor)
-        self._announce("reduction of the gradients", _swap, received, input_tensor, group)
-        _swap(received, input_tensor, group)
-        self._keep(received.view(group.size(), -1))
+        self._announce("reduction of the gradients", _sum, output_tensor, input_tensor, group)
+        _sum(output_tensor, input_tensor, group)
+
+
+class SwapGradients(_Collective):
+    """In the place of a sum, it gives `keep` the addends of this worker's shard: a row from each of all workers."""
+
+    def __init__(self, lockstep: Lockstep, module_name: str, everyone: Any, keep: Callable[[Tensor], None]) -> None:
+        super().__init__(lockstep, module_name)
+        self._everyone, self._keep = everyone, keep
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
+    ) -> None:
+        replicas = self._everyone.size() // group.size()
+        sent = input_tensor if replicas == 1 else input_tensor.repeat(replicas)
+        received = torch.empty_like(sent)
+        self._announce("reduction of the gradients", _swap, received, sent, self._everyone)
+        _swap(received, sent, self._everyone)
+        self._keep(received.view(self._everyone.size(), -1))
 
 
 def _gather(output: Tensor, sent: Tensor, group: Any, async_op: bool = False) -> Any:
@@ -108,7 +116,12 @@ def _gather(output: Tensor, sent: Tensor, group: Any, async_op: bool = False) ->
 
 
 def _sum(output: Tensor, sent: Tensor, group: Any) -> None:
-    wait(_reduce_scatter(output, sent, group=group, async_op=True))
+    if sent.is_cpu:  # gloo's reduce-scatter is an all-reduce, which moves twice the bytes.
+        received = torch.empty_like(sent)
+        _swap(received, sent, group)
+        torch.sum(received.view(group.size(), -1), 0, out=output)
+    else:
+        wait(_reduce_scatter(output, sent, group=group, async_op=True))
 
 
 def _swap(output: Tensor, sent: Tensor, group: Any) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from samestep.nested import dense_parts, tensors_in
+from samestep.optim.core.shards import local
 from samestep.parallel.flat import broadcast
 from samestep.parallel.sharding import Sharding
 from samestep.reporting import workers_named
@@ -31,6 +32,7 @@ class Copy(NamedTuple):
     value: Any
     likely_cause: str
     holder: tuple[MutableMapping[Any, Any], Any] | None = None  # where a plain number is kept
+    shards: int = 1  # if it is cut into several, only the workers that hold the same one are compared
 
 
 class Difference(NamedTuple):
@@ -47,8 +49,12 @@ class Difference(NamedTuple):
 
 
 def weight_copies(sharding: Sharding) -> dict[str, Copy]:
-    pairs = zip(sharding.plan.entries, sharding.parameters, strict=True)
-    return {entry.name: Copy(parameter, _WEIGHT) for entry, parameter in pairs if not entry.weight_is_cut}
+    pairs, axes = zip(sharding.plan.entries, sharding.parameters, strict=True), sharding.plan.axes
+    return {
+        entry.name: Copy(local(parameter), _WEIGHT, shards=axes.shard if entry.weight_is_cut else 1)
+        for entry, parameter in pairs
+        if axes.replicate > 1 or not entry.weight_is_cut
+    }
 
 
 def buffer_copies(models: Mapping[str, nn.Module], exempt: set[nn.Module]) -> dict[str, Copy]:
@@ -63,14 +69,17 @@ def buffer_copies(models: Mapping[str, nn.Module], exempt: set[nn.Module]) -> di
 
 
 def state_copies(optimizers: Mapping[str, Optimizer], sharding: Sharding) -> dict[str, Copy]:
-    found = {}
+    found, plan = {}, sharding.plan
     for name, optimizer in optimizers.items():
         for parameter, values in optimizer.state.items():
             index = sharding.index.get(parameter) if isinstance(parameter, Tensor) else None
-            if index is None or sharding.plan.entries[index].owned is not None or not isinstance(values, dict):
+            if index is None or not isinstance(values, dict):
                 continue
-            for key, copy in _parts_of(values):
-                found[f"{name}'s {key} of {sharding.plan.entries[index].name}"] = copy
+            entry = plan.entries[index]
+            if entry.owned is None or (entry.weight_is_cut and plan.axes.replicate > 1):
+                for key, copy in _parts_of(values):
+                    shards = plan.axes.shard if entry.weight_is_cut else 1
+                    found[f"{name}'s {key} of {entry.name}"] = copy._replace(value=local(copy.value), shards=shards)
     return found
 
 
@@ -84,33 +93,49 @@ def _parts_of(values: dict[Any, Any]) -> Iterator[tuple[str, Copy]]:
 
 def compare(workers: Workers, copies: Mapping[str, Copy]) -> list[Difference]:
     """All workers call it together, and get the same answer. Where they agree, it takes one short message."""
-    marks = {name: _mark(copy.value) for name, copy in copies.items()}
-    summary = zlib.crc32(repr(sorted(marks.items())).encode())
-    if len(set(workers.exchange("a comparison of the workers' copies", summary))) == 1:
+    marks = {name: (copy.shards, _mark(copy.value)) for name, copy in copies.items()}
+    most = max((shards for shards, _ in marks.values()), default=1)
+    whole = sorted((name, mark if shards == 1 else None) for name, (shards, mark) in marks.items())
+    own = tuple(zlib.crc32(repr(each).encode()) for each in (whole, sorted(marks.items())))
+    summaries = workers.exchange("a comparison of the workers' copies", own)
+    if len({whole for whole, _ in summaries}) == 1 and summaries == summaries[:most] * (len(summaries) // most):
         return []
     by_name: dict[str, list[Any]] = defaultdict(lambda: [None] * workers.world_size)
+    cuts = {}
     for rank, theirs in enumerate(workers.exchange("a comparison of the workers' copies", marks)):
-        for name, mark in theirs.items():
+        for name, (cuts[name], mark) in theirs.items():
             by_name[name][rank] = mark
-    differences = []
-    for name, everyone in by_name.items():
-        ((commonest, votes),) = Counter(everyone).most_common(1)
-        if votes < len(everyone):
-            has_majority = 2 * votes > len(everyone)
-            source = everyone.index(commonest) if has_majority else 0
-            odd = [rank for rank, mark in enumerate(everyone) if mark != everyone[source]]
-            alike = None not in everyone and len({form for form, _ in everyone}) == 1
-            differences.append(Difference(name, odd, source, has_majority, alike))
-    return differences
+    return [
+        difference
+        for name, everyone in by_name.items()
+        for position in range(cuts[name])
+        if (difference := _difference(name, dict(list(enumerate(everyone))[position :: cuts[name]]))) is not None
+    ]
+
+
+def _difference(name: str, marks: dict[int, Any]) -> Difference | None:
+    """Among the marks, by rank, of the workers that should hold the same."""
+    ((commonest, votes),) = Counter(marks.values()).most_common(1)
+    if votes == len(marks):
+        return None
+    has_majority = 2 * votes > len(marks)
+    source = next(rank for rank, mark in marks.items() if mark == commonest or not has_majority)
+    odd = [rank for rank, mark in marks.items() if mark != marks[source]]
+    alike = None not in marks.values() and len({form for form, _ in marks.values()}) == 1
+    return Difference(name, odd, source, has_majority, alike)
 
 
 def repair(workers: Workers, copy: Copy, source: int) -> None:
-    """Gives all workers the value that `source` has."""
+    """Gives the value that `source` has to all workers that should hold the same. All call it together."""
+    is_holder = workers.rank % copy.shards == source % copy.shards
     if isinstance(copy.value, Tensor):
-        broadcast(workers, [copy.value.data], source)
+        shape = workers.broadcast("a repair of the workers' copies", tuple(copy.value.shape), source)
+        broadcast(workers, [copy.value.data if is_holder else copy.value.new_empty(shape)], source)
     elif copy.holder is not None:
         values, key = copy.holder
-        values[key] = workers.broadcast("a repair of the workers' copies", copy.value, source)
+        value = workers.broadcast("a repair of the workers' copies", copy.value, source)
+        if is_holder:
+            values[key] = value
 
 
 def _mark(value: Any) -> tuple[str, int | str]:

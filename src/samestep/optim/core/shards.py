@@ -61,7 +61,17 @@ def placed_like(shard: Tensor, param: Any, *, per_block: bool = False) -> Tensor
         return shard
     shape = torch.Size((len(param), shard.shape[1])) if per_block else param.shape
     stride = (shard.shape[1], 1) if per_block else param.stride()
-    return type(param).from_local(shard, param.device_mesh, param.placements, shape=shape, stride=stride)
+    return distributed_like(shard, param, shape, stride)
+
+
+def distributed_like(shard: Tensor, like: Any, shape: torch.Size, stride: tuple[int, ...]) -> Tensor:
+    """A DTensor of this shape on `shard`'s own memory, spread over the workers as `like` is."""
+    kind, layout = type(like), {"shape": shape, "stride": stride}
+    if shard.device.type == like.device_mesh.device_type:
+        return kind.from_local(shard, like.device_mesh, like.placements, **layout)
+    # Under CPUOffloadPolicy. `from_local` would move anything but a meta tensor to the mesh's GPU.
+    empty = kind.from_local(shard.to("meta"), like.device_mesh, like.placements, **layout)
+    return kind(shard, empty._spec, requires_grad=False)
 
 
 def _sharding_groups(param: Any) -> tuple[dist.ProcessGroup, ...]:

@@ -1,0 +1,46 @@
+"""FSDP's streams, NCCL's all-to-all, replicas and offloading."""
+
+import pytest
+import torch
+from torch.distributed.fsdp import CPUOffloadPolicy
+
+import samestep
+from tests.gpu import training
+from tests.gpu.watch import two_gpus
+
+pytestmark = [pytest.mark.gpu, two_gpus]
+
+BITWISE = {"bitwise": True, "micro_batch_size": 8, "dropout": 0.2}
+
+
+def offloaded():
+    engine = samestep.Engine(strategy="fsdp", seed=0)
+    net = engine.prepare_model(training.model(), strategy_kwargs={"offload_policy": CPUOffloadPolicy()})
+    optimizer = engine.prepare_optimizer(samestep.optim.SGD(net.parameters(), **training.OPTIONS))
+    for step in engine.steps(engine.prepare_data_loader(training.loader()), epochs=2, progress=False):
+        for x, y in step:
+            engine.backward(torch.nn.functional.mse_loss(net(x), y))
+        engine.step(optimizer, clip_norm=training.CLIP)
+    assert all(state["momentum_buffer"].to_local().is_cpu for state in optimizer.state.values())
+    return engine.full_state_dict(net)
+
+
+def run_everything(replicas):
+    options = {"strategy": "fsdp", "replicas": replicas}
+    return {
+        "offloaded": offloaded(),
+        "bf16": training.engine_weights(precision="bf16", **options),
+        # Last, as it changes torch's settings.
+        "bitwise": training.engine_weights(**BITWISE, **options),
+    }
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_sharded_workers_match_a_plain_loop_and_have_the_bits_of_one(monkeypatch, replicas):
+    if torch.cuda.device_count() < 2 * replicas:
+        pytest.skip("needs two GPUs for each replica")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    for worker in samestep.launch(run_everything, replicas, workers=2 * replicas):
+        training.assert_trained_alike(worker["offloaded"], training.plain_weights())
+        training.assert_trained_alike(worker["bf16"], training.plain_weights(torch.bfloat16), 2**-4)
+        torch.testing.assert_close(worker["bitwise"], training.engine_weights(**BITWISE), rtol=0, atol=0)
