@@ -1,7 +1,7 @@
-"""Fine-tunes distilgpt2 on Python's documentation, or on a text file of yours. Needs transformers.
+"""Fine-tunes distilgpt2 on Python's documentation, or on a text file of yours. Needs transformers, and peft for LoRA.
 
     python examples/finetune_lm.py
-    torchrun --nproc-per-node 2 examples/finetune_lm.py --strategy zero
+    torchrun --nproc-per-node 2 examples/finetune_lm.py --strategy fsdp --lora 8
 
 Kill it and start it again, on any number of workers: it goes on from its last checkpoint.
 """
@@ -13,8 +13,9 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.nn.functional as F
+from huggingface_hub import snapshot_download
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
 import samestep
 from samestep.optim import AdamW
@@ -27,7 +28,8 @@ parser.add_argument("--batch-size", type=int, default=16, help="paragraphs in ea
 parser.add_argument("--micro-batch-size", type=int, default=4)
 parser.add_argument("--max-tokens", type=int, default=128, help="longer paragraphs are cut")
 parser.add_argument("--precision", default="fp32")
-parser.add_argument("--strategy", default="auto")
+parser.add_argument("--strategy", default="auto", help="ddp, zero, or fsdp for a model that fits on no one worker")
+parser.add_argument("--lora", type=int, nargs="?", const=8, metavar="RANK", help="train only an adapter (of rank 8)")
 parser.add_argument("--output", type=Path, default=Path("runs/finetune_lm"))
 args = parser.parse_args()
 
@@ -42,8 +44,22 @@ training = [paragraph for number, paragraph in enumerate(paragraphs) if number %
 engine = samestep.Engine(precision=args.precision, strategy=args.strategy, seed=0)
 with engine.main_first():  # One download, not one for each worker.
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="right")
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    config = AutoConfig.from_pretrained(args.model)
+    files = ["model*.safetensors", "model.safetensors.index.json"]
+    weights = Path(args.model if Path(args.model).is_dir() else snapshot_download(args.model, allow_patterns=files))
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+
+if any(weights.glob("*.safetensors")):
+    with engine.empty_weights():  # Each worker will read only its share.
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+else:  # An older model's pickle can only be read whole.
+    model, weights = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32), None
+if args.lora:
+    from peft import LoraConfig, get_peft_model
+
+    is_transposed = config.model_type == "gpt2"
+    lora = LoraConfig(r=args.lora, target_modules="all-linear", fan_in_fan_out=is_transposed, task_type="CAUSAL_LM")
+    model = get_peft_model(model, lora)
 
 
 def collate(samples):
@@ -59,20 +75,13 @@ def loss_and_tokens(batch):
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten()), real.sum()
 
 
-@torch.no_grad()
 def perplexity():
-    model.eval()
-    total = count = 0
-    for batch in held_out_loader:
-        loss, tokens = loss_and_tokens(batch)
-        if not engine.is_filler:
-            total, count = total + loss.item() * tokens.item(), count + tokens.item()
-    model.train()
-    return math.exp(engine.mean(total / max(count, 1), weight=count))
+    return math.exp(engine.evaluate(held_out_loader, lambda batch: {"loss": loss_and_tokens(batch)})["loss"])
 
 
-model = engine.prepare_model(model)
-optimizer = engine.prepare_optimizer(AdamW(model.parameters(), lr=1e-4, state_dtype=torch.int8))
+model = engine.prepare_model(model, weights=weights, init=bool(args.lora), save="trainable" if args.lora else "all")
+trainable = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
+optimizer = engine.prepare_optimizer(AdamW(trainable, lr=1e-3 if args.lora else 1e-4, state_dtype=torch.int8))
 scheduler = get_cosine_schedule_with_warmup(optimizer, args.steps // 10, args.steps)
 loader = engine.prepare_data_loader(
     DataLoader(training, args.batch_size, shuffle=True, collate_fn=collate), micro_batch_size=args.micro_batch_size
@@ -92,7 +101,6 @@ for step in engine.steps(loader, max_steps=args.steps):
 
 engine.print(f"held-out perplexity at the end: {perplexity():.3f}")
 engine.print(f"optimizer state on this worker: {optimizer.memory() / model.num_parameters():.2f} bytes per parameter")
-weights = engine.full_state_dict(model)  # All workers take part, and one writes.
+engine.export(model, args.output / "model")  # With --lora, the adapter alone.
 if engine.is_main:
-    model.save_pretrained(args.output / "model", state_dict=weights)
     tokenizer.save_pretrained(args.output / "model")

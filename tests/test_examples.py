@@ -127,7 +127,7 @@ def test_fine_tuning_lowers_perplexity_alike_on_one_worker_and_two(tmp_path):
     (tmp_path / "text").write_text(text, encoding="utf-8")
     options = ["--steps=3", "--batch-size=12", "--micro-batch-size=4", "--max-tokens=16"]
     alone = run("finetune_lm.py", *options, "--output", tmp_path / "alone")
-    options += ["--strategy=zero", "--text", tmp_path / "text"]
+    options += ["--strategy=fsdp", "--text", tmp_path / "text"]
     together = run("finetune_lm.py", *options, "--output", tmp_path / "together", workers=2)
 
     before, after = numbers("perplexity .*: #", alone)
@@ -138,3 +138,10 @@ def test_fine_tuning_lowers_perplexity_alike_on_one_worker_and_two(tmp_path):
     paragraphs = dict.fromkeys(" ".join(part.split()) for part in text.split("\n\n") if len(part.split()) >= 8)
     saved = unpadded_perplexity(tmp_path / "together" / "model", list(paragraphs)[::20], max_tokens=16)
     assert saved == pytest.approx(after, rel=1e-4)
+
+    with_lora = run("finetune_lm.py", *options, "--lora", "--output", tmp_path / "lora")
+    first, last = numbers("perplexity .*: #", with_lora)
+    assert last < first == pytest.approx(before, rel=1e-4)
+    assert (tmp_path / "lora/model/adapter_model.safetensors").exists()
+    saved = unpadded_perplexity(tmp_path / "lora" / "model", list(paragraphs)[::20], max_tokens=16)
+    assert saved == pytest.approx(last, rel=1e-4)
