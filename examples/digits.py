@@ -52,17 +52,18 @@ def train(config):
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done / steps)
     engine.checkpoint(config["output"], every=100, extra={"scheduler": scheduler})
 
+    def measure(batch):
+        x, y = batch
+        return {"accuracy": (model(x).argmax(1) == y).float().mean()}
+
     for step in engine.steps(loader, epochs=config["epochs"]):
         for x, y in step:
             engine.backward(F.cross_entropy(model(x), y))
         engine.step(optimizer)
         scheduler.step()
         if step.ends_epoch:
-            model.eval()
-            with torch.no_grad():  # `gather` returns each sample once, however unevenly the workers share a batch.
-                right = torch.cat([engine.gather(model(x).argmax(1) == y) for x, y in held_out_loader])
-            model.train()
-            engine.print(f"epoch {step.epoch}: {right.sum()} of {len(right)} held-out digits right")
+            right = round(engine.evaluate(held_out_loader, measure)["accuracy"] * len(held_out))
+            engine.print(f"epoch {step.epoch}: {right} of {len(held_out)} held-out digits right")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,9 @@ from samestep.checkpoint.store import StrPath
 from samestep.data.held import NoData
 from samestep.data.loader import Loader, choose_cutter
 from samestep.data.seeds import Generators, make_deterministic
+from samestep.data.streams import from_web_loader
 from samestep.data.transfer import has_streams, to_device
+from samestep.data.zipped import Zipped
 from samestep.optim.core.base import BaseOptimizer
 from samestep.optim.core.driven import driven
 from samestep.parallel import choose_strategy
@@ -260,7 +262,7 @@ class Engine:
         Pass it to `steps`. Without `micro_batch_size` you can also iterate it plainly; it reshuffles by itself.
 
         Args:
-            loader: its samplers, `collate_fn` and process options are kept.
+            loader: its samplers, `collate_fn` and process options are kept. webdataset's `WebLoader` will do too.
             name: tells several loaders apart in a checkpoint.
             micro_batch_size: the most samples in one forward pass. By default, a worker's whole share.
             batch_size_is: `"global"`, or `"per_worker"` as in DDP and Ray, where it grows with the number of workers.
@@ -275,6 +277,7 @@ class Engine:
         """
         if isinstance(loader, Loader) or any(loader is each.user for each in self._loop.loaders):
             raise ValueError("this loader is prepared already: use what the first prepare call returned")
+        loader = from_web_loader(loader)
         cutter = choose_cutter(loader, self._workers, micro_batch_size, batch_size_is, shard, multiple_of, lockstep)
         name = self._registry.name_for("loader", name, [each.name for each in self._loop.loaders])
         prepared = Loader(
@@ -320,7 +323,7 @@ class Engine:
 
     def steps(
         self,
-        loader: Loader | None = None,
+        loader: Loader | tuple[Loader, ...] | None = None,
         *,
         epochs: int | None = None,
         max_steps: int | None = None,
@@ -330,10 +333,12 @@ class Engine:
 
         Both count from the start of the run, across resumes. With neither, each call runs one more epoch.
         Without a loader, steps take their data from `Step.over`, and go on until `max_steps` or `Step.stop`.
+        With a tuple of loaders, a micro-batch is a tuple. The first sets the epochs and the weight, the others cycle.
         """
         if loader is None and epochs is not None:
             raise ValueError("without a loader there are no epochs: give max_steps")
-        if loader is not None and not any(loader is each for each in self._loop.loaders):
+        loaders = () if loader is None else loader if isinstance(loader, tuple) else (loader,)
+        if not all(any(given is each for each in self._loop.loaders) for given in loaders):
             raise TypeError("engine.steps needs what this engine's prepare_data_loader returned: prepare the loader")
         for name, limit in (("epochs", epochs), ("max_steps", max_steps)):
             if limit is not None and not (hasattr(limit, "__index__") and limit >= 0):
@@ -343,10 +348,11 @@ class Engine:
         check_unchanged(self._run.models, self._strategy.sharding.index)
         if loader is None:
             return self._loop.steps(NoData(self._workers), Limits(None, max_steps), progress)
-        loader.deal(self._strategy.gradients.reduces_every_backward, self._strategy.gradients.in_rounds)
+        source = Zipped(loader) if isinstance(loader, tuple) else loader
+        source.deal(self._strategy.gradients.reduces_every_backward, self._strategy.gradients.in_rounds)
         if self._bitwise:
-            loader.check_bitwise()
-        return self._loop.steps(loader, Limits(epochs, max_steps), progress)
+            source.check_bitwise()
+        return self._loop.steps(source, Limits(epochs, max_steps), progress)
 
     def backward(
         self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, reduction: str = "mean"

@@ -2,6 +2,9 @@ import multiprocessing
 import os
 import signal
 import socket
+import subprocess
+import sys
+import threading
 import time
 
 import pytest
@@ -46,6 +49,30 @@ def test_the_first_exception_reaches_the_caller_with_its_traceback():
     assert "in fail_on_the_second_worker" in str(raised.value.__cause__)
 
 
+def test_a_closure_takes_its_variables_along():
+    offset = 10
+    assert samestep.launch(lambda: offset + dist.get_rank(), workers=1) == [10]
+
+
+NOTEBOOK = """
+import dataclasses, samestep
+
+@dataclasses.dataclass
+class Result:
+    value: int
+
+def helper():
+    return scale * 2
+
+scale = 21
+assert samestep.launch(lambda: Result(helper()), workers=1) == [Result(42)]
+"""
+
+
+def test_functions_and_classes_that_are_in_no_file_reach_the_workers_and_come_back():
+    subprocess.run([sys.executable, "-"], input=NOTEBOOK, text=True, check=True)
+
+
 def test_a_killed_worker_is_named():
     with pytest.raises(RuntimeError, match="worker 1 was killed by SIGKILL"):
         samestep.launch(die_on_the_second_worker, workers=2)
@@ -54,7 +81,7 @@ def test_a_killed_worker_is_named():
 def test_bad_arguments_are_refused_before_anything_starts():
     with pytest.raises(ValueError, match="at least 1"):
         samestep.launch(print, workers=0)
-    with pytest.raises(TypeError, match="top level of a module"):
-        samestep.launch(lambda: None, workers=1)
+    with pytest.raises(TypeError, match="only values that pickle"):
+        samestep.launch(print, threading.Lock(), workers=1)
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="free port"):
         samestep.launch(print, workers=1, port=taken.getsockname()[1])

@@ -40,7 +40,4 @@ def train(
         if on_step is not None:
             on_step(step.index, result.loss)
 
-    model.eval()
-    with torch.no_grad():
-        losses = [engine.gather(next_character_loss(model, x, y, per_sample=True)) for x, y in held_out]
-    return model, torch.cat(losses).mean().item()
+    return model, engine.evaluate(held_out, lambda batch: {"loss": next_character_loss(model, *batch)})["loss"]

@@ -1,5 +1,6 @@
 """Shares of a map-style dataset: every worker runs the user's sampler, and fetches only its own samples."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count, islice
@@ -11,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sequential
 from samestep.data import processes
 from samestep.data.batches import Rows, fingerprint
 from samestep.data.draws import Draws
+from samestep.data.holdings import length_of
 from samestep.data.seeds import origin, seed_at, seed_host
 from samestep.data.share import Cutter, Place, Share, unchanged, with_next
 from samestep.data.sketches import Trace, trace_of
@@ -100,7 +102,9 @@ def _tasks(
     user: DataLoader, cutter: Cutter, generator_seeds: list[int], seed: int, purpose: str, start: Place
 ) -> Iterator[Task]:
     order = Draws()
-    steps = cutter.group(_sample(user, generator_seeds, origin(seed, f"{purpose} order"), start.epoch, order))
+    length = length_of(user.dataset) if start.length is None else start.length
+    batches = _batches(user, cutter, length)
+    steps = cutter.group(_sample(user, batches, generator_seeds, origin(seed, f"{purpose} order"), start.epoch, order))
     if start.batches:
         passed = next(islice(steps, start.batches - 1, None), None)
         if start.fingerprint is not None and (passed is None or fingerprint(passed) != start.fingerprint):
@@ -120,11 +124,13 @@ def _tasks(
         with_next(map(traced, steps, count(start.batches))), start.batches
     ):
         due = None if following is None else following[1].sketch
-        after = Place(start.epoch, batch + 1, following is None, fingerprint(parts), due=due)
+        after = Place(start.epoch, batch + 1, following is None, fingerprint(parts), due=due, length=length)
         yield Task(parts, seed_at(draws, batch, start.epoch), after, trace)
 
 
-def _sample(user: DataLoader, generator_seeds: list[int], start: int, epoch: int, order: Draws) -> Iterator[Any]:
+def _sample(
+    user: DataLoader, batches: Iterator[Any], generator_seeds: list[int], start: int, epoch: int, order: Draws
+) -> Iterator[Any]:
     """The user's batches of indices. A sampler may draw at any yield, so each one has its own seed."""
     samplers = samplers_of(user)
     for sampler in samplers:
@@ -132,7 +138,6 @@ def _sample(user: DataLoader, generator_seeds: list[int], start: int, epoch: int
             sampler.set_epoch(epoch)
     generators = list(zip(generators_of(user), generator_seeds, strict=True))
     draws_once = all(type(sampler) in _DRAW_ONCE for sampler in samplers) and not generators
-    batches = _batches(user)
     for drawn in count():
         if drawn == 0 or not draws_once:
             seed_host(seed_at(start, drawn, epoch))
@@ -148,11 +153,27 @@ def _sample(user: DataLoader, generator_seeds: list[int], start: int, epoch: int
         yield found[0]
 
 
-def _batches(user: DataLoader) -> Iterator[Any]:
+def _batches(user: DataLoader, cutter: Cutter, length: int | None) -> Iterator[Any]:
     if user.batch_sampler is None:
-        yield from user.sampler
+        yield from _of_length(user.sampler, user.dataset, length)
         return
+    batcher: Any = user.batch_sampler
+    if type(batcher) is BatchSampler or cutter.sizes:
+        sampled = iter(_of_length(batcher.sampler, user.dataset, length))
+        for drawn in count():
+            size = cutter.batch_size(drawn // cutter.parts, batcher.batch_size)
+            if len(batch := list(islice(sampled, size))) < (size if batcher.drop_last else 1):
+                return
+            yield batch
     for indices in user.batch_sampler:
         # A copy, since a sampler may refill one list while we read ahead.
         if listed := indices.tolist() if hasattr(indices, "tolist") else list(indices):
             yield listed
+
+
+def _of_length(sampler: Any, dataset: Any, length: int | None) -> Any:
+    """One of torch's samplers over the first `length` samples, so that it repeats itself though the dataset grows."""
+    if length is not None and type(sampler) in (RandomSampler, SequentialSampler) and sampler.data_source is dataset:
+        sampler = copy.copy(sampler)
+        sampler.data_source = range(length)
+    return sampler

@@ -3,12 +3,14 @@
 import inspect
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+from torch.optim.swa_utils import update_bn
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Subset
 
 from samestep.data.batches import fingerprint
 from samestep.data.history import History, with_due_checked
@@ -17,7 +19,7 @@ from samestep.data.indexed import Indexed, generators_of, samplers_of
 from samestep.data.plain import Clock, PlainEpoch, PlainEpochs
 from samestep.data.probe import Probe, probe_all, warn_if_datasets_differ
 from samestep.data.seeds import Generators
-from samestep.data.share import Cutter, MicroBatch, Place, Share, with_next
+from samestep.data.share import Cutter, MicroBatch, Pieces, Place, Share, with_next
 from samestep.data.streams import Streamed, stateful_kind
 from samestep.data.transfer import Copy, has_streams, prefetched, to_device
 from samestep.data.uneven import NEXT_BATCH, aligned
@@ -131,6 +133,10 @@ class Loader:
         common = _COMMON.setdefault(generators, _Common())
         self._clock, self._plain = common.clock, PlainEpochs(name, common.clock)
         self._restored = False
+        self._size: int | None = None  # from `set_batch_size`
+        self._first_length = length_of(user.dataset)
+        self._stored_length: int | None = None  # of a dataset that had grown, until the resumed run first reads it
+        self._has_grown = False
         self._workers, self._generators, self._visit = workers, generators, visit
         self._device = device
         self._prefetch = prefetch and device is not None and has_streams(device)
@@ -143,16 +149,18 @@ class Loader:
         self._holdings = Holdings.of(user.dataset)
         self._history = History(user, name, self._holdings, common.histories, several_models)
         self._probes: list[Probe] = []
-        everyone = workers.exchange("engine.prepare_data_loader", (length_of(user), self._holdings))
-        lengths = [length for length, _ in everyone]
-        self._longest = None if None in lengths else max(lengths)  # type: ignore[type-var]
+        own = length_of(user), length_of(_batched_by(user)), self._holdings
+        batches, samples, holdings = zip(*workers.exchange("engine.prepare_data_loader", own), strict=True)
+        # Where each worker has batches of its own, the one with the most sets the length of an epoch.
+        self._most_batches, self._most_samples = (
+            None if cutter.shard or None in lengths else max(lengths) for lengths in (batches, samples)
+        )
         if workers.world_size > 1 and not self._streamed and (cutter.shard or self._check_distributed_sampler()):
-            warn_if_datasets_differ(user.dataset, [holdings for _, holdings in everyone], workers, name)
+            warn_if_datasets_differ(user.dataset, list(holdings), workers, name)
 
     def __len__(self) -> int:
-        """The steps in an epoch."""
-        batches = len(self.user) if self.cutter.shard or self._longest is None else self._longest
-        return batches // self.cutter.parts if self.cutter.drop_last else -(-batches // self.cutter.parts)
+        """The steps in a whole epoch, at the batch size that is in force."""
+        return self._steps_for(self._size)
 
     def __getattr__(self, name: str) -> Any:
         if name == "user":
@@ -167,8 +175,48 @@ class Loader:
                 "write `for step in engine.steps(loader): for batch in step: ...`"
             )
         frame = inspect.currentframe()
-        by_generator = bool(frame and frame.f_back and frame.f_back.f_code.co_flags & inspect.CO_GENERATOR)
-        return self._plain_epoch(self._plain.make(by_generator))
+        caller = frame.f_back.f_code if frame and frame.f_back else None
+        if caller is inspect.unwrap(update_bn).__code__ and self._workers.world_size > 1:
+            return self._whole_batches()
+        return self._plain_epoch(self._plain.make(bool(caller and caller.co_flags & inspect.CO_GENERATOR)))
+
+    @property
+    def batch_size(self) -> int | None:
+        return self._size or self.user.batch_size
+
+    def set_batch_size(self, batch_size: int) -> None:
+        """Replaces the `DataLoader`'s `batch_size` from the next step on, at the same place in the data.
+
+        All workers call it together. Checkpoints keep it. Setting the size that is in force costs nothing.
+        """
+        if _batched_by(self.user) is None:
+            raise ValueError(
+                f"set_batch_size cannot change loader {self.name!r}, whose batches are made by its own batch sampler "
+                "or dataset: let the DataLoader make them, with batch_size=, or change your own between epochs"
+            )
+        if type(batch_size) is int and batch_size == self.batch_size:
+            return
+        sizes = self._workers.exchange("loader.set_batch_size", batch_size)
+        if bad := [size for size in sizes if not (hasattr(size, "__index__") and size >= 1)]:
+            raise ValueError(f"batch_size={bad[0]!r} must be a whole number of samples, at least 1")
+        if len(set(map(int, sizes))) > 1:
+            raise ValueError(
+                f"the workers set loader {self.name!r} to the batch sizes {sizes}: give all the same, from step.index "
+                "or from a value that they share"
+            )
+        self._size = int(batch_size)
+
+    def steps_left(self, epochs: int) -> int:
+        """Until the training has had `epochs`, if the batch size stays as it is."""
+        place = self.place
+        later = (epochs - place.epoch - 1) * len(self)
+        if place.ended:
+            return later
+        if self._size is None:
+            return later + len(self) - place.batches
+        changes = [[0, _own_batch_size(self.user)], *(place.sizes or []), [place.number or place.batches, None]]
+        read = sum((stop - start) * size for (start, size), (stop, _) in pairwise(changes)) * self.cutter.parts
+        return later + max(self._steps_for(self._size, read), 1)
 
     def check_bitwise(self) -> None:
         """Refuses to train where the micro-batches would depend on the number of workers."""
@@ -186,14 +234,30 @@ class Loader:
         """Sets whether a worker with no micro-batch in a step gets a filler, and how micro-batches are dealt."""
         self._cutters["steps"] = replace(self.cutter, fills=fills or self.cutter.lockstep, in_rounds=in_rounds)
 
-    def training_epoch(self) -> Iterator[tuple[Share, Place]]:
-        """The shares from `place` to the end of its epoch, or of the next, each with the place after it."""
+    def follow(self, pieces: Pieces) -> None:
+        """From the next share on, cuts as the first loader of a tuple has."""
+        cutter = self._cutters["steps"]
+        if self._streamed and cutter.like not in ((), pieces) and not stateful_kind(self.user):
+            warn(
+                f"whenever the first loader's batches change size, the stream of loader {self.name!r} is read again "
+                "up to its place, which takes ever longer: give the first loader drop_last=True"
+            )
+        self._cutters["steps"] = replace(cutter, like=pieces)
+
+    def training_epoch(self, position: int = 0) -> Iterator[tuple[Share, Place]]:
+        """The shares from `place` to the end of its epoch, or of the next, each with the place after it.
+
+        Each `position` in a tuple of loaders has an order of its own.
+        """
+        # The order must not depend on which other loaders were prepared, as a default name does.
+        purpose = f"steps {position}" if position else "steps"
         if self.place.ended and self._restored:
             # Reaching the end once more brings a sampler or stream to where the unbroken run left it.
-            for _ in self._read("steps", self.place):
+            for _ in self._read("steps", purpose, self.place):
                 break
         self._restored = False
-        return self._training_shares(Place(self.place.epoch + 1) if self.place.ended else self.place)
+        start = Place(self.place.epoch + 1) if self.place.ended else self.place
+        return self._training_shares(purpose, start, self._clock if position == 0 else Clock())
 
     def evaluation(self, fills: bool, fingerprints: list[int]) -> Generator[tuple[MicroBatch, Any], None, None]:
         """This worker's micro-batches of all the data, with the same draws at every call. It moves no place.
@@ -205,14 +269,14 @@ class Loader:
         # Not the engine's own object, which would leave the putting back to a plain loop around this one.
         generators = Generators(self._generators.seed, self._workers.devices)
         with generators.borrowed():
-            for share, after in self._read("evaluation", Place()):
+            for share, after in self._read("evaluation", "evaluation", Place()):
                 fingerprints.append(share.fingerprint)
                 missing = max(share.counts) - len(share.sizes) if cutter.fills else 0
                 sizes, first = share.sizes + [0] * missing, sum(share.counts[: cutter.rank])
                 batches = self.on_device(share.micro_batches + (share.micro_batches[:1] or share.filler) * missing)
                 for number, (size, batch) in enumerate(zip(sizes, batches, strict=True)):
                     generators.visit("evaluation", after.batches, 0, first + number)
-                    record = MicroBatch(share, size, first + number, size == 0, is_last=number == len(sizes) - 1)
+                    record = MicroBatch(share, size, first + number, size == 0, is_last=False, is_evaluated=True)
                     with self._visit(record, 1):
                         yield record, batch
 
@@ -223,24 +287,37 @@ class Loader:
             return prefetched(micro_batches, self._device)
         return (to_device(micro_batch, self._device) for micro_batch in micro_batches)
 
-    def _training_shares(self, start: Place) -> Iterator[tuple[Share, Place]]:
+    def _training_shares(self, purpose: str, start: Place, clock: Clock) -> Iterator[tuple[Share, Place]]:
         try:
-            for share, place in self._read("steps", start):
+            for share, place in self._read("steps", purpose, start):
                 if place.batches == 1:
                     self._history.epoch_begins(place.epoch, share.trace)
-                self._clock.steps_begun += 1
-                self._clock.in_step = True
+                    if place.epoch == 0 and purpose == "steps":
+                        self._warn_if_idle(share)
+                clock.steps_begun += 1
+                clock.in_step = True
                 yield share, place
         finally:
-            self._clock.in_step = False
+            clock.in_step = False
 
-    def _plain_epoch(self, epoch: PlainEpoch) -> Iterator[Any]:
+    def _whole_batches(self) -> Iterator[Any]:
+        """For torch's `update_bn`, whose statistics nothing would merge: all workers compute those of one process."""
+        if self.cutter.shard:
+            self._cutters["whole"] = replace(self.cutter, rank=0, world_size=1)
+        else:
+            warn(
+                f"update_bn gives each worker the statistics of its own part of loader {self.name!r}: pass it a "
+                "DataLoader over all the data"
+            )
+        yield from self._plain_epoch(self._plain.make(False), "whole" if self.cutter.shard else "plain")
+
+    def _plain_epoch(self, epoch: PlainEpoch, loop: str = "plain") -> Iterator[Any]:
         start = self._plain.start(epoch) or Place(self.plain_epochs)
         self.plain_epochs = start.epoch + 1
-        rank = self._workers.rank
+        rank = self._cutters[loop].rank
         with self._generators.borrowed():
             try:
-                for share, after in self._read("plain", start):
+                for share, after in self._read(loop, f"plain {self.name}", start):
                     self._plain.advance(epoch, after)
                     (batch,) = self.on_device(share.micro_batches or share.filler)
                     place = sum(share.counts[:rank])
@@ -258,27 +335,68 @@ class Loader:
             self._sources[loop] = cutter, Streamed(user, cutter) if self._streamed else Indexed(user, cutter, seeds)
         return self._sources[loop][1]
 
-    def _read(self, loop: str, start: Place) -> Iterator[tuple[Share, Place]]:
-        # The training order must not depend on which other loaders were prepared, as a default name does.
-        purpose = loop if loop == "steps" else f"{loop} {self.name}"
-        cutter = self._cutters[loop]
-        shares = self._source(loop, cutter).read(self._generators.seed, purpose, start)
-        shares = with_due_checked(shares, start, self.name)
-        if not self.cutter.shard:
-            shares = aligned(shares, start, self._workers, cutter, self._same_dataset)
-        if self._prefetch:
-            shares = (item for item, _ in with_next(map(self._start_copy, shares)))
-        empty = start.batches == 0
-        for share, place in shares:
-            if empty and loop == "steps" and start.epoch == 0:
-                self._warn_if_idle(share)
-            empty = False
-            yield share, place
-        if empty:
+    def _read(self, loop: str, purpose: str, start: Place) -> Iterator[tuple[Share, Place]]:
+        """The rest of an epoch. When the size or the cut changes, it drops what was read ahead, as a resume would."""
+        self._check_stored_length()
+        while True:
+            asked = self._size, self._cutters[loop]
+            with closing(self._resized(loop, purpose, start)) as shares:
+                for share, start in shares:
+                    yield share, start
+                    if asked != (self._size, self._cutters[loop]) and not start.ended:
+                        break
+                else:
+                    break
+        if start.batches == 0:
             raise ValueError(
                 f"loader {self.name!r} gave no batch in epoch {start.epoch}: its dataset is empty, has fewer samples "
                 "than a batch with drop_last=True, or can be read only once"
             )
+
+    def _resized(self, loop: str, purpose: str, start: Place) -> Generator[tuple[Share, Place], None, None]:
+        """The rest of an epoch, at the batch size that is in force."""
+        sizes = start.sizes or []
+        if self._size not in (None, sizes[-1][1] if sizes else _own_batch_size(self.user)) and not start.ended:
+            if self._streamed and start.batches:
+                next(self._open(loop, purpose, start), None)  # Only the old size shows whether it repeats itself.
+            sizes = [*sizes, [start.number or start.batches, self._size]]
+            filled = start.batches == 0
+            for item in self._open(loop, purpose, start._replace(sizes=sizes, due=None)):
+                filled = True
+                yield item
+            if filled:
+                return
+            # With drop_last, the rest fills no batch of the new size. But the latest step did not end the epoch.
+        yield from self._open(loop, purpose, start)
+
+    def _open(self, loop: str, purpose: str, start: Place) -> Iterator[tuple[Share, Place]]:
+        cutter = replace(self._cutters[loop], sizes=start.sizes)
+        shares = self._source(loop, cutter).read(self._generators.seed, purpose, start)
+        shares = with_due_checked(shares, start, self.name)
+        if not cutter.shard and not cutter.like:
+            shares = aligned(shares, start, self._workers, cutter, self._same_dataset)
+        if self._prefetch:
+            shares = (item for item, _ in with_next(map(self._start_copy, shares)))
+        return ((share, place._replace(sizes=start.sizes)) for share, place in shares)
+
+    def _steps_for(self, size: int | None, read: int = 0) -> int:
+        """The steps in an epoch at `size`, or at the `DataLoader`'s own, that come after `read` samples."""
+        if size is None:
+            batches = self._most_batches or len(self.user)
+        else:
+            samples = (self._most_samples or len(_batched_by(self.user))) - read
+            drops = getattr(self.user.batch_sampler, "drop_last", False)
+            batches = samples // size if drops else -(-samples // size)
+        return batches // self.cutter.parts if self.cutter.drop_last else -(-batches // self.cutter.parts)
+
+    def _check_stored_length(self) -> None:
+        now = length_of(self.user.dataset) or 0
+        if self._stored_length is not None and now < self._stored_length:
+            raise ValueError(
+                f"the dataset of loader {self.name!r} had grown to {self._stored_length} samples in the stored run, "
+                f"and has {now} now: give it state_dict and load_state_dict, and put it in extra"
+            )
+        self._stored_length = None
 
     def _check_distributed_sampler(self) -> bool:
         """Whether all workers have a `DistributedSampler` that is meant to split one dataset over them."""
@@ -328,8 +446,8 @@ class Loader:
         return share._replace(micro_batches=ahead + share.micro_batches[1:]), place
 
     def _batch_size(self) -> int | None:
-        size = self.user.batch_size or getattr(self.user.batch_sampler, "batch_size", None)
-        if not isinstance(size, int):
+        """The global one that the `DataLoader` was built with."""
+        if (size := _own_batch_size(self.user)) is None:
             return None
         return size * (self.cutter.parts if self.cutter.shard else self.cutter.world_size)
 
@@ -348,6 +466,8 @@ class Loader:
             "subset": self._subset,
             "tables": self._holdings.tables,
             "history": self._history.state_dict(self.place),
+            "batch_size": self._size,
+            "grown": self._has_grown or (not self._streamed and length_of(self.user.dataset) != self._first_length),
         }
 
     def check_state(self, state: dict[str, Any]) -> None:
@@ -356,6 +476,8 @@ class Loader:
         for what, now in self._layout().items():
             if (stored := ({"multiple_of": 1} | state["layout"]).get(what)) == now:
                 continue
+            if state.get("grown") and what in ("dataset length", "steps per epoch"):
+                continue  # `extra` may be about to fill it.
             change = f"loader {self.name!r} had {what} {stored} in the checkpoint, and has {now} now"
             if what in ("micro_batch_size", "multiple_of"):
                 warn(f"{change}: dropout, augmentation and BatchNorm will differ from here on")
@@ -367,7 +489,7 @@ class Loader:
                 "stored run's seed, which `samestep inspect` shows, by giving that to Engine"
             )
         # A stream is judged by the batch that is due, and a dataset with a state may be about to get its data back.
-        fixed = not self._streamed and not hasattr(self.user.dataset, "state_dict")
+        fixed = not self._streamed and not hasattr(self.user.dataset, "state_dict") and not state.get("grown")
         if fixed and (changed := self._holdings.changed_tables(state.get("tables", {}))):
             warn(
                 f"loader {self.name!r} has other data in {listing(changed)} than the stored run had, so the run goes "
@@ -382,19 +504,37 @@ class Loader:
         self._history.load_state_dict(state.get("history", {}), self.place)
         if len(state["generator_seeds"]) == len(self._generator_seeds):
             self._generator_seeds[:] = state["generator_seeds"]
+        self._size, self._has_grown = state.get("batch_size", self._size), state.get("grown", False)
+        self._stored_length = state["layout"]["dataset length"] if self._has_grown else None
         self._restored = True
 
     def _layout(self) -> dict[str, Any]:
         """What must stay the same for a count of global batches to name the same place."""
+        steps = None
+        with suppress(TypeError, NotImplementedError):
+            steps = self._batch_size() and self._steps_for(None)
         return {
             "global batch size": self._batch_size(),
             "dataset length": length_of(self.user.dataset),
             # A batch sampler with no fixed size, such as one that buckets by length, may vary in length by epoch.
-            "steps per epoch": self._batch_size() and length_of(self),
+            "steps per epoch": steps,
             "num_workers": self.user.num_workers if self._streamed else None,
             "micro_batch_size": self.cutter.micro_batch_size,
             "multiple_of": self.cutter.multiple_of,
         }
+
+
+def _own_batch_size(user: DataLoader) -> Any:
+    size = user.batch_size or getattr(user.batch_sampler, "batch_size", None)
+    return size if isinstance(size, int) else None
+
+
+def _batched_by(user: DataLoader) -> Any:
+    """The stream or the sampler that torch makes batches of, or `None` if the user's own code makes them."""
+    batcher: Any = user.batch_sampler
+    if user.batch_size is None and type(batcher) is not BatchSampler:
+        return None
+    return user.dataset if isinstance(user.dataset, IterableDataset) else batcher.sampler
 
 
 def _subset_fingerprint(dataset: Any) -> int:

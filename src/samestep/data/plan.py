@@ -1,7 +1,7 @@
 """Cuts a global batch into micro-batches and hands them to workers. Index arithmetic only."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from samestep.dividing import worker_range
@@ -33,6 +33,22 @@ def cut_per_worker(
     """Each worker's micro-batches when the worker of rank r is due part r, of `parts[r]` samples."""
     owned = [_cuts_of(part, samples, micro_batch_size or samples, multiple_of) for part, samples in enumerate(parts)]
     return owned + [[] for _ in range(world_size - len(parts))]
+
+
+def cut_like(samples: int, pieces: Sequence[Sequence[int]], multiple_of: int = 1) -> list[list[Cut]]:
+    """Cuts a batch as another was cut, into each worker's `pieces`: as many, and as near to in proportion as can be.
+
+    With too few samples for that, no worker gets any.
+    """
+    sizes, groups = [size for own in pieces for size in own], samples // multiple_of
+    if groups < len(sizes):
+        return [[] for _ in pieces]
+    starts, total = [0], sum(sizes)
+    for place, before in enumerate(accumulate(sizes[:-1]), 1):
+        nearest = (2 * before * groups + total) // (2 * total)
+        starts.append(min(max(nearest, starts[-1] + 1), groups - (len(sizes) - place)))
+    cuts = iter(_cuts_at(0, [start * multiple_of for start in starts], samples))
+    return [[next(cuts) for _ in own] for own in pieces]
 
 
 def _cuts_of(part: int, samples: int, size: int, multiple_of: int) -> list[Cut]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 
 from samestep.data.parcel import Parcel
-from samestep.data.plan import Cut, cut_global, cut_per_worker
+from samestep.data.plan import Cut, cut_global, cut_like, cut_per_worker
 from samestep.data.seeds import seed_at, seed_host
 from samestep.data.sketches import Trace
 from samestep.dividing import places_of
@@ -18,6 +18,8 @@ from samestep.workers.metrics import BatchCheck
 _PLACES_PER_WORKER = 1024
 # There, they compare this many batches of each epoch sample by sample.
 _BATCHES_COMPARED = 256
+
+Pieces = tuple[tuple[int, ...], ...]
 
 
 class Share(NamedTuple):
@@ -31,6 +33,9 @@ class Share(NamedTuple):
     filler: list[Any]  # one micro-batch to repeat, if this worker has none and must run the loop's body
     trace: Trace = Trace()
     lockstep: bool = False  # whether all workers must run equally many micro-batches, whatever the strategy
+    pieces: Pieces = ()  # the sizes of the global batch's micro-batches, in order, in a run for each worker
+    in_proportion: bool = True  # whether each has the same part of every loader's batch, in a tuple of loaders
+    number: int = 0  # of a stream's batch, as in `Place`
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +48,7 @@ class MicroBatch:
     is_filler: bool
     is_last: bool  # of this worker's
     is_open: bool = True  # until a plain loop has moved on
+    is_evaluated: bool = False  # by `engine.evaluate`, which drops a filler by itself
 
 
 class Place(NamedTuple):
@@ -54,6 +60,9 @@ class Place(NamedTuple):
     fingerprint: int | None = None  # of the latest batch, to tell whether the sampler repeats itself on a resume
     stream: dict[str, Any] | None = None  # a StatefulDataLoader's state
     due: int | None = None  # the sketch of the next batch, if the epoch has one
+    sizes: list[list[int]] | None = None  # from `set_batch_size`: [number of a batch, the size from there on]
+    number: int | None = None  # of a stream's next batch: it skips those of loader processes that have run out
+    length: int | None = None  # of a map-style dataset when the epoch began, since a replay buffer grows
 
 
 @dataclass(frozen=True)
@@ -70,11 +79,17 @@ class Cutter:
     in_rounds: bool = False
     multiple_of: int = 1
     lockstep: bool = False
+    sizes: list[list[int]] | None = None  # as in `Place`
+    like: Pieces = ()  # the cut to follow, for a loader that is not the first in a tuple
 
     @property
     def parts(self) -> int:
         """How many of the user's batches make one step."""
         return self.world_size if self.per_worker and self.shard else 1
+
+    def batch_size(self, batch: int, default: int) -> int:
+        """The size of the user's batches in one step of an epoch."""
+        return next((size for first, size in reversed(self.sizes or []) if first <= batch), default)
 
     def group(self, batches: Iterable[Any]) -> Iterator[list[Any]]:
         """The user's batches, step by step."""
@@ -89,12 +104,7 @@ class Cutter:
     def take(self, parts: Sequence[Any], load: Callable[[Any], Any], seed: int, exact: int, trace: Trace) -> Share:
         """Calls `load` on this worker's slices of `parts`, each under the seed of its place."""
         sizes = [len(part) for part in parts]
-        if not self.shard:
-            plan, rank = cut_global(sizes[0], self.micro_batch_size, 1, self.multiple_of), 0
-        elif self.per_worker:
-            plan, rank = cut_per_worker(sizes, self.micro_batch_size, self.world_size, self.multiple_of), self.rank
-        else:
-            plan, rank = cut_global(sizes[0], self.micro_batch_size, self.world_size, self.multiple_of), self.rank
+        plan, rank = self._plan(sizes), self.rank if self.shard else 0
         counts = [len(cuts) for cuts in plan]
         places = places_of(counts, rank, self.in_rounds)
         first = 0 if self.shard else self.rank * _PLACES_PER_WORKER
@@ -107,10 +117,18 @@ class Cutter:
         own = [in_order[place] for place in places]
         fetched = (fetch(in_order[place], first + place) for place in places)
         micro_batches: Any = Parcel(fetched) if len(own) > 1 and get_worker_info() else list(fetched)
-        filler = [fetch(plan[0][0], 0)] if self.fills and not own else []
+        filler = [fetch(plan[0][0], 0)] if self.fills and in_order and not own else []
         check = BatchCheck(exact, trace.sketch).pack()
         own_sizes = [cut.stop - cut.start for cut in own]
-        return Share(micro_batches, own_sizes, counts, sum(sizes), check, filler, trace, self.lockstep)
+        pieces = tuple(tuple(cut.stop - cut.start for cut in cuts) for cuts in plan)
+        return Share(micro_batches, own_sizes, counts, sum(sizes), check, filler, trace, self.lockstep, pieces)
+
+    def _plan(self, sizes: list[int]) -> list[list[Cut]]:
+        if self.like:
+            return cut_like(sizes[0], self.like, self.multiple_of)
+        if self.shard and self.per_worker:
+            return cut_per_worker(sizes, self.micro_batch_size, self.world_size, self.multiple_of)
+        return cut_global(sizes[0], self.micro_batch_size, self.world_size if self.shard else 1, self.multiple_of)
 
 
 def unchanged(value: Any) -> Any:

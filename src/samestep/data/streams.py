@@ -24,6 +24,16 @@ def stateful_kind(loader: DataLoader) -> type[DataLoader] | None:
     return kind if kind is not None and isinstance(loader, kind) else None
 
 
+def from_web_loader(loader: Any) -> Any:
+    """A `DataLoader` for webdataset's `WebLoader`, which is a pipeline that begins with one. Anything else as it is."""
+    kind = getattr(sys.modules.get("webdataset"), "WebLoader", None)
+    if kind is None or not isinstance(loader, kind):
+        return loader
+    if len(loader.pipeline) == 1 and loader.repetitions == 1 and not hasattr(loader, "__len__"):
+        return loader.pipeline[0]
+    return DataLoader(loader, batch_size=None, collate_fn=unchanged)
+
+
 class Stream(IterableDataset):
     """The user's stream as a stream of shares."""
 
@@ -63,7 +73,7 @@ class StreamIterator:
         batch = self._steps * self._processes + self._process
         seed_host(seed_at(self._order, batch, self._epoch))
         with self._shuffle.watched(batch == 0):
-            parts = next(stream.cutter.group(self._batches(samples)), None)
+            parts = next(stream.cutter.group(self._batches(samples, batch)), None)
         if parts is None:
             raise StopIteration
         self._steps += 1
@@ -71,9 +81,10 @@ class StreamIterator:
         rows = parts if stream.batch_size is None else list(chain.from_iterable(parts))
         trace = trace_of(rows, with_rows=stream.cutter.needs_rows(batch), drawn=self._shuffle.happened)
         seed = seed_at(self._draws, batch, self._epoch)
+        load = stream.collate_fn
         if stream.batch_size is None:
-            return stream.cutter.take([Rows(part) for part in parts], unchanged, seed, check, trace)
-        return stream.cutter.take(parts, stream.collate_fn, seed, check, trace)
+            parts, load = [Rows(part) for part in parts], unchanged
+        return stream.cutter.take(parts, load, seed, check, trace)._replace(number=batch)
 
     def state_dict(self) -> dict[str, Any]:
         holders = {"dataset": self._stream.dataset, "iterator": self._samples}
@@ -99,11 +110,12 @@ class StreamIterator:
                 self._samples = iter(self._stream.dataset)
         return self._samples
 
-    def _batches(self, samples: Iterator[Any]) -> Iterator[Any]:
+    def _batches(self, samples: Iterator[Any], number: int) -> Iterator[Any]:
         size = self._stream.batch_size
         if size is None:
             yield from map(self._stream.collate_fn, samples)
             return
+        size = self._stream.cutter.batch_size(number, size)
         while (batch := list(islice(samples, size))) and (len(batch) == size or not self._stream.cutter.drop_last):
             yield batch
 
@@ -128,12 +140,15 @@ class Streamed:
             self._inner.load_state_dict(start.stream)
         try:
             shares: Iterator[Share] = islice(processes.start(self._inner), 0 if restored else start.batches, None)
-            if start == Place() and self._inner.num_workers > 1:
+            if start.epoch == start.batches == 0 and self._inner.num_workers > 1:
                 shares = _with_split_checked(shares, self._inner.num_workers)
             with_states = ((share, self._inner.state_dict() if self._stateful else None) for share in shares)
             for batches, ((share, state), following) in enumerate(with_next(with_states), start.batches + 1):
                 due = None if following is None else following[0].trace.sketch
-                yield share, Place(start.epoch, batches, following is None, stream=state, due=due)
+                yield (
+                    share,
+                    Place(start.epoch, batches, following is None, stream=state, due=due, number=share.number + 1),
+                )
         finally:
             if self._stateful and not self._inner.persistent_workers:
                 self._inner.load_state_dict({})  # It holds on to its iterator, and so to its processes.

@@ -14,12 +14,15 @@ from samestep.checkpoint import Checkpointer, Run
 from samestep.data.held import NoData
 from samestep.data.loader import Loader
 from samestep.data.share import Place, Share
+from samestep.data.zipped import Zipped
 from samestep.reporting import defer, warn
 from samestep.training.machine import Members, StepMachine
 from samestep.training.progress import Progress
 from samestep.training.state import BegunStep
 from samestep.training.step import Batch, Requests, Step
 from samestep.training.steps import Steps
+
+Source = Loader | Zipped | NoData
 
 
 class Limits(NamedTuple):
@@ -63,12 +66,12 @@ class Loop:
         """Those of the loop that `stop(final=True)` ended."""
         self.has_stepped = False
         self._seed_was_given = seed_was_given
-        self._unlimited_calls: Counter[Loader] = Counter()
+        self._unlimited_calls: Counter[str] = Counter()
         self._current: Callable[[], LoopCall | None] = lambda: None
         self._trains_outside = False
         self._draws: list[Any] | None = None
 
-    def steps(self, loader: Loader | NoData, limits: Limits, progress: bool) -> Steps:
+    def steps(self, loader: Source, limits: Limits, progress: bool) -> Steps:
         run = self._run()
         assert run is not None
         return Steps(LoopCall(self, run, loader, limits, progress))
@@ -79,7 +82,7 @@ class Loop:
             call.close()
         return call is not None and call.is_open
 
-    def enter(self, call: "LoopCall", loader: Loader | NoData, limits: Limits) -> Limits:
+    def enter(self, call: "LoopCall", loader: Source, limits: Limits) -> Limits:
         """Makes `call` the running one, and returns the limits that it is to go by."""
         if self.is_running():
             raise RuntimeError(
@@ -90,13 +93,13 @@ class Loop:
             return Limits(None, 0)
         if limits != (None, None) or isinstance(loader, NoData):
             return limits
-        self._unlimited_calls[loader] += 1
-        if self._unlimited_calls[loader] == 2 and self.steps_done and not self.has_stepped:
+        self._unlimited_calls[loader.name] += 1
+        if self._unlimited_calls[loader.name] == 2 and self.steps_done and not self.has_stepped:
             warn(
                 "the resume skips finished epochs, but the code between their steps loops has just run again: "
                 "write one loop with epochs=, and do an epoch's work under `if step.ends_epoch`"
             )
-        return Limits(self._unlimited_calls[loader], None)
+        return Limits(self._unlimited_calls[loader.name], None)
 
     def after_update(self) -> None:
         if self.machine.in_step and (call := self._current()) is not None:
@@ -147,7 +150,7 @@ class Loop:
 class LoopCall:
     """One call of `engine.steps`: not begun, open (and perhaps paused), or closed."""
 
-    def __init__(self, loop: Loop, run: Run, loader: Loader | NoData, limits: Limits, progress: bool) -> None:
+    def __init__(self, loop: Loop, run: Run, loader: Source, limits: Limits, progress: bool) -> None:
         self.is_open = self.is_paused = False
         self._loop, self._loader, self._asked, self._shows_progress = loop, loader, limits, progress
         self._machine, self._workers, self._checkpointer = loop.machine, loop.workers, loop.checkpointer
@@ -212,7 +215,7 @@ class LoopCall:
             self._checkpointer.listen()
         self._run.changes.enter_loop()
         if self._shows_progress and self._workers.is_main:
-            self._bar = Progress(loop.steps_done, self._last_step(limits))
+            self._bar = Progress(loop.steps_done, partial(self._last_step, limits))
 
     def _go_on(self) -> None:
         if self.is_paused:
@@ -283,16 +286,17 @@ class LoopCall:
         for each in (self._shares, self._bar):
             if each is not None:
                 each.close()
+        self._bar = None  # which refers back to this call
 
     def _last_step(self, limits: Limits) -> int | None:
-        ends, place = [] if limits.max_steps is None else [limits.max_steps], self._loader.place
+        ends = [] if limits.max_steps is None else [limits.max_steps]
         with suppress(TypeError, NotImplementedError):
             if limits.epochs is not None and not isinstance(self._loader, NoData):
-                ends.append(self._loop.steps_done + (limits.epochs - place.epoch) * len(self._loader) - place.batches)
+                ends.append(self._loop.steps_done + self._loader.steps_left(limits.epochs))
         return min(ends, default=None)
 
 
-def _shares(loop: Loop, loader: Loader | NoData, limits: Limits) -> Generator[tuple[Share, Place], None, None]:
+def _shares(loop: Loop, loader: Source, limits: Limits) -> Generator[tuple[Share, Place], None, None]:
     """The loader's shares, epoch after epoch, until a limit is reached."""
 
     def goes_on() -> bool:

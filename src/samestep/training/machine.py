@@ -18,7 +18,7 @@ from samestep.parallel.gradients import Backward, EditedGradient, Parts, Tally, 
 from samestep.parallel.strategy import Strategy
 from samestep.parallel.sums import Lane
 from samestep.precision import LossScale
-from samestep.reporting import defer
+from samestep.reporting import defer, warn
 from samestep.scalars import Scalar
 from samestep.training.agreement import Agreement, Ending, Report
 from samestep.training.average import Average
@@ -34,6 +34,15 @@ from samestep.training.update import Reduced, Stream, Updater, check_step
 
 T = TypeVar("T")
 
+_FILLER_COUNTED = (
+    "this worker had no sample of a batch, and got a filler that repeats another worker's. A metric or a sum of your "
+    "own counts those samples twice: skip it `if engine.is_filler`, or use engine.evaluate"
+)
+_OUT_OF_PROPORTION = (
+    "the loaders' batches of this step cannot be cut in the same proportions, so a mean over a later loader's samples "
+    "is not that of its whole batch: divide each loss's sum by its step.total and pass reduction='sum', or make each "
+    "batch_size a multiple of the first loader's, with drop_last=True"
+)
 _LEFT_EARLY = (
     "the loop over a step's micro-batches was left before its end, so which samples trained depends on the number of "
     "workers: let it finish and skip a micro-batch with `continue`, or call engine.discard() and run it again"
@@ -71,6 +80,7 @@ class StepMachine:
         self._left_early = False
         self._error = ""  # what the next update is to raise on all workers
         self._is_counted = False  # whether the checks know of the step under way
+        self._times_asked = 0  # for the current batch, by calls that know what to do with a filler
         self.skips = Skips(device)
         self.latest: StepResult | None = None
 
@@ -78,6 +88,7 @@ class StepMachine:
 
     @property
     def batch(self) -> MicroBatch | None:
+        self._times_asked += 1
         return self._state.batch
 
     @property
@@ -239,10 +250,12 @@ class StepMachine:
         state = self._state
         outer, state.plain, state.plain_unit = state.plain, batch, unit
         may_train = state.step is None and not state.only_in_steps
-        accumulating = state.holding is Holding.SUMS
+        accumulating, times_asked = state.holding is Holding.SUMS, self._times_asked
         try:
             with self._buffers.plain_batch(batch.is_filler, accumulating) if may_train else nullcontext():
                 yield
+            if batch.is_filler and not batch.is_evaluated and times_asked == self._times_asked:
+                warn(_FILLER_COUNTED)
         finally:
             if state.plain is batch:
                 state.plain = outer if outer is not None and outer.is_open else None
@@ -292,6 +305,9 @@ class StepMachine:
         state = self._state
         state.allow("backward")
         batch, unit = self._current_batch()
+        self._times_asked += 1
+        if reduction == "mean" and batch is not None and not batch.share.in_proportion:
+            warn(_OUT_OF_PROPORTION)
         if reduction == "sum" and weight is not None:
             raise ValueError("with reduction='sum' nothing is divided by the weights: leave weight= out")
         source = None if state.micro_batch is None else (state.micro_batch.share.fingerprint, unit, *state.turn.counts)

@@ -3,6 +3,7 @@
 import shutil
 import sys
 import time
+from collections.abc import Callable
 
 from tqdm import tqdm
 
@@ -15,8 +16,9 @@ _BAR = "{n_fmt}/{total_fmt} |{bar}| {remaining}{postfix}"  # Short, so that it f
 
 
 class Progress:
-    def __init__(self, done: int, total: int | None) -> None:
-        self._total = total
+    def __init__(self, done: int, last_step: Callable[[], int | None]) -> None:
+        """`last_step` is asked again and again, since a loader's batch size may change."""
+        self._last_step, total = last_step, last_step()
         self._bar = None
         if sys.stderr.isatty():
             layout = _BAR if total else "step {n_fmt}{postfix}"
@@ -44,7 +46,7 @@ class Progress:
         if self._unshown is None:
             return
         done, result, skipped = self._unshown
-        facts = []
+        facts, total = [], self._last_step()
         if result is not None:
             facts.append(f"loss {result.loss:.4f}")
             if result.grad_norm is not None:
@@ -52,9 +54,9 @@ class Progress:
         now = time.monotonic()
         facts += [f"{self._samples / max(now - self._shown, 1e-9):,.0f} samples/s", f"{int(skipped)} skipped"]
         if self._bar is None:
-            print(f"step {done}{f'/{self._total}' if self._total else ''}: {', '.join(facts)}", file=sys.stderr)
+            print(f"step {done}{f'/{total}' if total else ''}: {', '.join(facts)}", file=sys.stderr)
         else:
-            self._bar.n = done
+            self._bar.n, self._bar.total = done, total
             self._bar.set_postfix_str(", ".join(facts))
         self._samples, self._shown, self._unshown = 0, now, None
         self._due = now + (_LOG_SECONDS if self._bar is None else _BAR_SECONDS)

@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -16,6 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 
@@ -40,10 +42,11 @@ def launch(
 ) -> list[T]:
     """Runs `fn(*args)` on `workers` new local processes and returns their results in rank order.
 
-    `fn`, its arguments and its result travel by pickle, so define `fn` at the top of a module and call `launch`
-    under `if __name__ == "__main__":`. The process group exists when `fn` starts. The first exception on any worker
-    stops the rest and is raised here, with the worker's traceback as its cause. SIGTERM and Ctrl-C are passed on to
-    the workers, and raise `SystemExit(128 + signal)` here once they have left.
+    `fn`, its arguments and its result travel by pickle. A closure, or a function from a notebook, takes along a copy
+    of the variables that it uses. In a script, call `launch` under
+    `if __name__ == "__main__":`. The process group exists when `fn` starts. The first exception on any worker stops
+    the rest and is raised here, with the worker's traceback as its cause. SIGTERM and Ctrl-C are passed on to the
+    workers, and raise `SystemExit(128 + signal)` here once they have left.
     """
     require_distributed("samestep.launch")
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
@@ -53,14 +56,14 @@ def launch(
     if not isinstance(workers, int) or workers < 1:
         raise ValueError(f"workers={workers!r} must be a whole number, at least 1")
     try:
-        job = pickle.dumps((fn, args))  # By value: multiprocessing would make the workers share tensors' memory.
+        job = _pickled((fn, args))  # By value: multiprocessing would make the workers share tensors' memory.
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise TypeError(
             f"launch cannot send {fn!r} and its arguments to other processes ({error}): "
-            "define the function at the top level of a module, and pass only values that pickle"
+            "it may use and be given only values that pickle, so open files and connections inside it"
         ) from error
 
-    with tempfile.TemporaryDirectory(prefix="samestep-") as scratch, _launcher_contained():
+    with tempfile.TemporaryDirectory(prefix="samestep-") as scratch, _launcher_contained(), _without_stdin_as_file():
         store = _listen(address, port)
         config = LaunchConfig(
             min_nodes=1,
@@ -82,6 +85,26 @@ def launch(
             rank, failure = failed.get_first_failure()
             raise _first_error(Path(scratch), rank, failure.exitcode)  # noqa: B904 (it carries its own cause)
         return [pickle.loads(Path(scratch, f"{rank}.result").read_bytes()) for rank in range(workers)]
+
+
+def _pickled(job: Any) -> bytes:
+    """By name where new processes import the script, since its functions may use globals that do not pickle."""
+    path = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
+    if path.is_file() and path.name != "__main__.py":  # multiprocessing does not run a package's again.
+        with suppress(pickle.PicklingError, AttributeError, TypeError):
+            return pickle.dumps(job)
+    return cloudpickle.dumps(job)
+
+
+@contextmanager
+def _without_stdin_as_file() -> Iterator[None]:
+    """multiprocessing would have the workers open a file of that name."""
+    main = vars(sys.modules["__main__"])
+    hidden = {"__file__": main.pop("__file__")} if main.get("__file__") == "<stdin>" else {}
+    try:
+        yield
+    finally:
+        main.update(hidden)
 
 
 def _listen(address: str, port: int | None) -> "dist.TCPStore":
@@ -128,7 +151,7 @@ def _work(job: bytes, backend: str | None, scratch: Path) -> None:
             torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["WORLD_SIZE"])))
         fn, args = pickle.loads(job)
         workers = Workers.join(backend=backend)
-        (scratch / f"{rank}.result").write_bytes(pickle.dumps(fn(*args)))
+        (scratch / f"{rank}.result").write_bytes(cloudpickle.dumps(fn(*args)))
         raise_deferred()
         # A worker that left early would cut off collectives that others are still finishing.
         workers.barrier("the end of the launched function")
@@ -136,7 +159,7 @@ def _work(job: bytes, backend: str | None, scratch: Path) -> None:
         # Recorded before this process's connections close, so that it precedes the errors that it causes elsewhere.
         pickled = b""
         with suppress(Exception):
-            pickled = pickle.dumps(error)
+            pickled = cloudpickle.dumps(error)
         record = scratch / f"{rank}.partial"
         record.write_bytes(pickle.dumps((time.time(), rank, traceback.format_exc(), pickled)))
         record.rename(record.with_suffix(".error"))
