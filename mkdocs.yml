@@ -16,10 +16,14 @@ nav:
       - Data: data.md
       - The same step: same-step.md
       - Precision, state and strategy: choosing.md
+      - Sharding the model: fsdp.md
       - Checkpoints: checkpoints.md
       - Commands: commands.md
       - Clusters: clusters.md
       - GPUs: gpu.md
+  - Recipes:
+      - Language models: language-models.md
+      - Other loops: recipes.md
   - Optimizers:
       - SGD, Adam, RMSprop and LAMB: optimizers.md
       - Shampoo and Muon: matrix-optimizers.md

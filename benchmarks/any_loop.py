@@ -193,7 +193,12 @@ def milliseconds(times):
 
 
 # The last changes how memory is allocated, which would slow the others.
-SUITES = {"ema-speed": ema_speed, "ema-memory": ema_memory, "global-speed": global_speed, "global-memory": global_memory}
+SUITES = {
+    "ema-speed": ema_speed,
+    "ema-memory": ema_memory,
+    "global-speed": global_speed,
+    "global-memory": global_memory,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -79,5 +79,7 @@ def test_the_recipes_give_the_same_on_one_worker_and_two(pool, tmp_path):
         results.append(pool(workers, run, script, tmp_path / str(workers))[-1][1:])
     torch.testing.assert_close(results[1], results[0], atol=1e-5, rtol=1e-5)
     values, models = results[1]
-    loss = nn.CrossEntropyLoss()(models[-1]["weight"][values["tokens"][:, :-1]].flatten(0, 1), values["targets"].flatten())
+    loss = nn.CrossEntropyLoss()(
+        models[-1]["weight"][values["tokens"][:, :-1]].flatten(0, 1), values["targets"].flatten()
+    )
     assert values["perplexity"] == pytest.approx(loss.exp().item(), rel=1e-5)

@@ -55,6 +55,55 @@ def test_a_version_counts_changes_in_place():
     assert private.version(tensor) > before
 
 
+def test_a_view_has_a_base():
+    tensor = torch.ones(2, 2)
+    assert private.base_of(tensor[0][:1]) is tensor
+    assert private.base_of(tensor) is None
+
+
+def test_autograds_hooks_and_nodes():
+    tensor, hooks = torch.ones(1, requires_grad=True), [abs, torch.neg]
+    assert private.gradient_hooks(tensor) == []
+    for hook in hooks:
+        tensor.register_hook(hook)
+    assert private.gradient_hooks(tensor) == hooks
+    earlier, number, later = tensor.sin(), private.next_node_number(), tensor.sin()
+    assert private.node_number(earlier.grad_fn) < number <= private.node_number(later.grad_fn)
+
+
+def test_saved_tensors_may_be_hooked_only_where_nobody_else_has():
+    assert private.may_hook_saved_tensors()
+    for block in (torch.autograd.graph.save_on_cpu(), torch.autograd.graph.disable_saved_tensors_hooks("no")):
+        with block:
+            assert not private.may_hook_saved_tensors()
+
+
+def call_fsdps_hooks_by_hand():
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.tensor import DTensor, init_device_mesh
+
+    mesh = init_device_mesh("cpu", (2,))
+    inner = fully_shard(nn.Linear(2, 2), mesh=mesh, reshard_after_forward=True)
+    outer = fully_shard(nn.Sequential(inner), mesh=mesh, mp_policy=MixedPrecisionPolicy(output_dtype=torch.float16))
+    hooks, outer_hooks = private.FSDPHooks(inner), private.FSDPHooks(outer)
+    assert (hooks.casts_output, outer_hooks.casts_output) == (False, True)
+    outer_hooks.make_root()
+    assert (hooks.is_root, outer_hooks.is_root) == (False, True)
+    hooks.take_off()
+    with pytest.raises(RuntimeError, match="DTensor"):
+        inner(torch.ones(2))
+    args, _ = hooks.before(inner, (torch.ones(2),), {})
+    hooks.after(inner, args, inner(*args)).sum().backward()
+    weight, elsewhere = private.own_parameter(inner, "weight"), torch.empty(1, 2, device="meta")
+    assert isinstance(weight, DTensor)
+    assert private.local_shard(private.with_shard(weight, elsewhere)) is elsewhere
+    return weight.grad.to_local().tolist()
+
+
+def test_fsdps_hooks_can_be_called_by_hand(pool):
+    assert pool(2, call_fsdps_hooks_by_hand) == [[[1, 1]]] * 2
+
+
 def test_the_parts_of_a_sparse_tensor_that_is_not_coalesced():
     tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (3,), check_invariants=True)
     assert (private.sparse_indices(tensor).tolist(), private.sparse_values(tensor).tolist()) == ([[1, 1]], [2, 3])
@@ -93,6 +142,7 @@ def test_wrappers_and_their_levels_in_a_state_dict():
 def test_kinds_of_layers_and_buffers():
     assert all(map(private.is_batch_norm, [nn.BatchNorm1d(1), nn.BatchNorm3d(1), nn.SyncBatchNorm(1)]))
     assert not private.is_batch_norm(nn.InstanceNorm1d(1))
+    assert all(map(hasattr, (nn.Linear, nn.MultiheadAttention), private.INITIALISERS))
     layer = nn.BatchNorm1d(1)
     layer.register_buffer("cache", torch.ones(1), persistent=False)
     assert [private.is_saved_buffer(layer, name) for name in ("running_mean", "cache")] == [True, False]
@@ -178,6 +228,7 @@ def test_every_name_in_the_module_is_tested_here():
 
 # Python's own, and the endings of keys in a `state_dict`.
 NOT_TORCHS = {"_asdict", "_replace", "_fields", "_exit", "_option_string_actions", "_py_warnings"}
+NOT_TORCHS |= {"_init_weights", "_keys_to_ignore_on_load_unexpected"}  # transformers'
 NOT_TORCHS |= {"_at", "_upper", "_extra_state", "_rest", "_root", "_scale"}
 
 

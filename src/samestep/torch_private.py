@@ -26,6 +26,11 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
 def sparse_indices(tensor: Tensor) -> Tensor:
     """A COO tensor's indices, coalesced or not."""
     return tensor._indices()
@@ -48,6 +53,11 @@ def shard_offsets(tensor: Any) -> Sequence[int]:
     return compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
 
 
+def with_shard(like: Any, shard: Tensor) -> Tensor:
+    """A DTensor with the layout of `like`, whose memory is `shard`, on whichever device that is."""
+    return type(like)(shard, like._spec, requires_grad=False)
+
+
 def implementation_address(tensor: Tensor) -> int:
     """The address of the C++ object behind a tensor."""
     return tensor._cdata
@@ -60,6 +70,57 @@ def dispatch_keys(tensor: Tensor) -> int:
 
 def dispatch_key(name: str) -> int:
     return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr()
+
+
+# Autograd
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    """What has been given to `register_hook`, in order."""
+    return list((tensor._backward_hooks or {}).values())
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes of its graphs in the order of their making."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def may_hook_saved_tensors() -> bool:
+    """Whether `saved_tensors_hooks` are allowed here, and would switch off no others."""
+    autograd = torch._C._autograd
+    return autograd._saved_tensors_hooks_is_enabled() and autograd._top_saved_tensors_default_hooks(True) is None
+
+
+# FSDP
+
+
+class FSDPHooks:
+    """The two hooks with which FSDP gathers a module's weights, and frees them."""
+
+    def __init__(self, module: Any) -> None:
+        self._state = module._get_fsdp_state()
+        self.before, self.after = self._state._pre_forward, self._state._post_forward
+
+    def take_off(self) -> None:
+        """From now on, calling the module runs neither."""
+        self._state._pre_forward_hook_handle.remove()
+        self._state._post_forward_hook_handle.remove()
+
+    def make_root(self) -> None:
+        """Does what the first call of the outermost module would."""
+        self._state._lazy_init()
+
+    @property
+    def is_root(self) -> bool:
+        return bool(self._state._is_root)
+
+    @property
+    def casts_output(self) -> bool:
+        return self._state._mp_policy.output_dtype is not None
 
 
 # Modules
@@ -76,6 +137,15 @@ def uncompiled(model: nn.Module) -> nn.Module:
 def child(module: nn.Module, name: str) -> nn.Module | None:
     """A registered submodule. Unlike `getattr`, this does not look through wrappers."""
     return module._modules.get(name)
+
+
+def own_parameter(module: nn.Module, name: str) -> Tensor | None:
+    """A registered parameter. Unlike `getattr`, this runs none of the module's code."""
+    return module._parameters.get(name)
+
+
+INITIALISERS = ("reset_parameters", "_reset_parameters")
+"""The methods with which torch's layers give their parameters values."""
 
 
 def is_batch_norm(module: nn.Module) -> bool:

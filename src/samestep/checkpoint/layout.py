@@ -10,6 +10,7 @@ from samestep.checkpoint.format import Reader
 from samestep.dividing import chunk_range
 from samestep.optim.core.shards import distributed_like
 from samestep.tensors import is_dtensor
+from samestep.torch_private import WRAPPER_LEVELS, child
 
 if TYPE_CHECKING:
     from samestep.checkpoint.run import Run
@@ -38,9 +39,9 @@ def plain_key(model: nn.Module, key: str) -> str:
     module: nn.Module | None = model
     for name in key.split("."):
         parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
-        if name not in ("_orig_mod", "_checkpoint_wrapped_module") and not (parallel and name == "module"):
+        if name not in WRAPPER_LEVELS and not (parallel and name == "module"):
             kept.append(name)
-        module = module._modules.get(name) if module is not None else None
+        module = child(module, name) if module is not None else None
     return ".".join(kept)
 
 

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from samestep.checkpoint.run import Run, state_of
 from samestep.reporting import listing
+from samestep.torch_private import INNER_SCHEDULERS, LAST_RATES, MILESTONES, ONE_CYCLE_PHASES
 
 # These choose an implementation for the machine at hand, so the script's always hold.
 IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable", "backend")
@@ -50,7 +51,7 @@ def summary(states: list[dict[Any, Any]]) -> dict[str, Any]:
 def _nested(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """A scheduler's state, and those of the schedulers that it chains."""
     yield state
-    for inner in state.get("_schedulers", ()):
+    for inner in state.get(INNER_SCHEDULERS, ()):
         yield from _nested(inner)
 
 
@@ -67,7 +68,7 @@ def fixed_values(run: Run, extra: dict[str, Any]) -> dict[str, Values]:
             values[name] = {
                 key: value
                 for key, value in summary(list(_nested(item.state_dict()))).items()
-                if key == "_milestones" or not (key.startswith("_") or key in _SCHEDULER_PROGRESS)
+                if key == MILESTONES or not (key.startswith("_") or key in _SCHEDULER_PROGRESS)
             }
     return {"fixed": values}
 
@@ -164,8 +165,8 @@ def override_state(item: Any, state: Any, overrides: dict[str, Any], groups: lis
             # The script's own value is preferred for its type: MultiStepLR's milestones must be a Counter.
             same = _plain(overrides[key]) is not None and _plain(overrides[key]) == _plain(script.get(key))
             stored[key] = script[key] if same else overrides[key]
-        if "total_steps" in overrides and "_schedule_phases" in stored:  # OneCycleLR derives these from its length.
-            stored["_schedule_phases"] = script["_schedule_phases"]
-        for key, source in (("base_lrs", "initial_lr"), ("_last_lr", "lr")):
+        if "total_steps" in overrides and ONE_CYCLE_PHASES in stored:  # OneCycleLR derives these from its length.
+            stored[ONE_CYCLE_PHASES] = script[ONE_CYCLE_PHASES]
+        for key, source in (("base_lrs", "initial_lr"), (LAST_RATES, "lr")):
             if groups is not None and key in stored:
                 stored[key] = [group[source] for group in groups]

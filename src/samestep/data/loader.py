@@ -24,10 +24,8 @@ from samestep.data.streams import Streamed, stateful_kind
 from samestep.data.transfer import Copy, has_streams, prefetched, to_device
 from samestep.data.uneven import NEXT_BATCH, aligned
 from samestep.reporting import listing, warn
+from samestep.torch_private import LOADER_HOOKS
 from samestep.workers import Workers
-
-# Where torch lets a subclass of DataLoader change its batches without an `__iter__` of its own.
-_LOADER_HOOKS = ("_get_iterator", "_index_sampler", "_auto_collation")
 
 
 def choose_cutter(
@@ -85,7 +83,7 @@ def choose_cutter(
 
 def _warn_of_bypassed_hooks(loader: DataLoader) -> None:
     base = stateful_kind(loader) or DataLoader
-    own = [name for name in _LOADER_HOOKS if inspect.getattr_static(loader, name) is not getattr(base, name)]
+    own = [name for name in LOADER_HOOKS if inspect.getattr_static(loader, name) is not getattr(base, name)]
     # With filter_per_worker, torch_geometric's loaders do in their collate_fn what their iterator would.
     if own and not getattr(loader, "filter_per_worker", False):
         warn(

@@ -210,12 +210,12 @@ def _compiled() -> Callable[[list[Any]], Survey | None] | None:
         probe = torch.empty(3, 2, device="cpu")[1:]
         # The C interface takes the address of the word in a Python tensor that points to torch's own record of it.
         handle_offset = _offset_of(torch_private.implementation_address(probe), id(probe), Tensor.__basicsize__)
-        keys = torch._C._dispatch_keys(probe).raw_repr()
+        keys = torch_private.dispatch_keys(probe)
         keys_offset = _offset_of(keys, torch_private.implementation_address(probe), _KEYS_WITHIN)
         names = "CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"
         ordinary_keys = 0
         for name in names:
-            ordinary_keys |= torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr()
+            ordinary_keys |= torch_private.dispatch_key(name)
         shim = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else torch_private.extension_path())
         getters = [shim[f"aoti_torch_get_{name}"] for name in _GETTERS]
         functions = [ctypes.pythonapi.PyList_GetItem, shim.aoti_torch_dtype_element_size, *getters]

@@ -23,7 +23,7 @@ from samestep.parallel.plan import Axes
 from samestep.parallel.strategy import Settings, Strategy, check_keywords
 from samestep.reporting import listing
 from samestep.tensors import overlapping, trainable
-from samestep.torch_private import uncompiled
+from samestep.torch_private import gradient_hooks, uncompiled
 from samestep.workers import Workers
 from samestep.workers.messages import DifferentCalls
 
@@ -70,7 +70,7 @@ class Sharded(Strategy):
         self.settings.precision.apply(model)
         if isinstance(gradients, ShardedGradients):
             # FSDP replaces the parameters.
-            hooks = {key: list((each._backward_hooks or {}).values()) for key, each in plain.named_parameters()}
+            hooks = {key: gradient_hooks(each) for key, each in plain.named_parameters()}
             if self.settings.precision.name in ("bf16", "fp16"):
                 drop_casts(plain.modules())
             units = _shard(plain, name, {"mesh": gradients.grid.mesh, "reshard_after_forward": True, **options})

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from samestep.torch_private import never_compiled, version
+from samestep.torch_private import base_of, may_hook_saved_tensors, never_compiled, version
 
 _PLAIN_LAYERS = {
     "torch.nn.modules.linear.Linear",
@@ -69,8 +69,7 @@ class _Layer:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return
         # Hooks that are there already, such as activation checkpointing's, would be switched off by ours.
-        autograd = torch._C._autograd
-        if autograd._saved_tensors_hooks_is_enabled() and autograd._top_saved_tensors_default_hooks(True) is None:
+        if may_hook_saved_tensors():
             self._saves_nothing_else_frozen = self._is_plain and len(args) == 1 and args[0].requires_grad
             self._hooks = saved_tensors_hooks(self._pack, _unpack)
             self._hooks.__enter__()
@@ -86,7 +85,7 @@ class _Layer:
         self._hooks = None
 
     def _pack(self, tensor: Tensor) -> _Cast | _Kept:
-        weight = self._original(tensor if tensor._base is None else tensor._base)
+        weight = self._original(tensor if (base := base_of(tensor)) is None else base)
         if weight is None:
             return _Kept(tensor.detach(), version(tensor))
         return _Cast(weight, tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset()))

@@ -7,7 +7,6 @@ up. Such a parameter gets zeros here.
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -59,7 +58,7 @@ class ShardedGradients(Gradients):
         self.grid = grid_of(workers, sharding.plan.axes)
         self._lockstep = Lockstep(workers)
         self._units: list[Unit] = []
-        self._models: list[Any] = []
+        self._roots: list[Unit] = []
         self._addends: Tensor | None = None  # with bitwise: a row from each worker, for the shards yet to arrive
         self._computed: set[Tensor] = set()  # the whole parameters that have had a gradient in this backward pass
         asked = partial(_refuse_outside_backward, weakref.ref(self))
@@ -69,7 +68,7 @@ class ShardedGradients(Gradients):
     def guard(self, units: Sequence[Unit]) -> None:
         """Watches the units of one model, of which the last is the model itself."""
         self._units += units
-        self._models.append(units[-1].module)
+        self._roots.append(units[-1])
         for unit in units:
             self._set_collectives(unit)
             # FSDP makes the whole parameters once. Left to the first forward pass, that may be under inference_mode.
@@ -209,9 +208,9 @@ class ShardedGradients(Gradients):
             unit.has_begun, unit.signal = False, None
             for whole in unit.shards:
                 whole.grad = None
-        for model in self._models:
-            if hasattr(model, "reset_iter_state") and model._get_fsdp_state()._is_root:  # New in torch 2.13.
-                model.reset_iter_state()
+        for root in self._roots:
+            if hasattr(root.module, "reset_iter_state") and root.hooks.is_root:  # New in torch 2.13.
+                root.module.reset_iter_state()
 
     def _add_up_replicas(self, totals: list[Tensor]) -> None:
         for bucket in in_buckets(((each, each.dtype, each.nbytes) for each in totals if each.numel()), BUCKET_BYTES):

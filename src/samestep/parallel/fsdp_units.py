@@ -12,7 +12,16 @@ from torch.distributed.tensor import DTensor
 
 from samestep.nested import map_leaves, tensors_in
 from samestep.tensors import fingerprint
-from samestep.torch_private import never_compiled, version
+from samestep.torch_private import (
+    FSDPHooks,
+    base_of,
+    gradient_hooks,
+    never_compiled,
+    next_node_number,
+    node_number,
+    own_parameter,
+    version,
+)
 from samestep.workers import Workers
 
 Place = tuple[nn.Module, str]
@@ -23,6 +32,7 @@ class Unit:
 
     def __init__(self, module: Any, name: str, places: list[Place]) -> None:
         self.module, self.name, self.places = module, name, places
+        self.hooks = FSDPHooks(module)
         self.shards: dict[Tensor, Tensor] = {}
         """For each whole parameter, which has memory only while the unit runs, its shard."""
         self.has_begun = False
@@ -34,8 +44,7 @@ class Unit:
 
     @property
     def is_whole(self) -> bool:
-        module, key = self.places[0]
-        return not isinstance(module._parameters.get(key), DTensor)
+        return not isinstance(own_parameter(*self.places[0]), DTensor)
 
     def versions(self) -> int:
         return sum(map(version, self.shards.values()))
@@ -91,9 +100,7 @@ class Calls:
     def watch(self, units: Sequence[Unit]) -> None:
         """Takes over from FSDP's hooks. `units` are one model's, and the last is the model itself."""
         for unit in units:
-            state = unit.module._get_fsdp_state()
-            state._pre_forward_hook_handle.remove()
-            state._post_forward_hook_handle.remove()
+            unit.hooks.take_off()
             for module in (unit.module, *unit.parts()):
                 if not isinstance(module, torch.jit.ScriptModule):  # Which takes no hooks.
                     door = _Door(self, unit, units)
@@ -103,15 +110,14 @@ class Calls:
 
     def wake(self, unit: Unit) -> Tensor:
         """Gathers a unit, and returns a tensor at which a backward pass makes FSDP take the unit to be part of it."""
-        state = unit.module._get_fsdp_state()
-        state._pre_forward(unit.module, (), {})
-        token = state._post_forward(unit.module, (), _token(self.workers.device).clone())
+        unit.hooks.before(unit.module, (), {})
+        token = unit.hooks.after(unit.module, (), _token(self.workers.device).clone())
         unit.module.unshard()
         return token
 
 
 class _Call(NamedTuple):
-    first_node: int  # autograd numbers its nodes in the order of their making
+    first_node: int
     fingerprints: dict[Tensor, int]
 
 
@@ -120,7 +126,6 @@ class _Door:
 
     def __init__(self, calls: Calls, unit: Unit, units: Sequence[Unit]) -> None:
         self._calls, self._unit, self._units = calls, unit, units
-        self._state = unit.module._get_fsdp_state()
         self._open: list[_Call | None] = []
 
     def enter_if_sharded(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -138,17 +143,17 @@ class _Door:
     @never_compiled
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         calls, unit = self._calls, self._unit
-        self._units[-1].module._get_fsdp_state()._lazy_init()  # Or FSDP takes the first module called for the model.
-        call = _Call(torch.autograd._get_sequence_nr(), {})
+        self._units[-1].hooks.make_root()  # Or FSDP takes the first module called for the model.
+        call = _Call(next_node_number(), {})
         self._open.append(call)
         calls.depth += 1
         if not calls.bitwise:
-            args, kwargs = self._state._pre_forward(unit.module, args, kwargs)
+            args, kwargs = unit.hooks.before(unit.module, args, kwargs)
         else:
             # FSDP puts a node on the arguments, to learn when the unit's backward pass is over. That would change the
             # order in which their gradients are added. So it gets a token, which `engine.backward` ties to the loss:
             # autograd runs later nodes first, so the token's comes after all of this call's, and of any further one.
-            (token,), _ = self._state._pre_forward(unit.module, (_token(calls.workers.device),), {})
+            (token,), _ = unit.hooks.before(unit.module, (_token(calls.workers.device),), {})
             if unit.signal is None and token.grad_fn is not None and not calls.listener.is_in_backward():
                 unit.signal = token
         if calls.listener.is_checking():
@@ -169,10 +174,10 @@ class _Door:
             versions = unit.versions()
             for tensor in made:
                 tensor.register_hook(lambda _: calls.listener.reached(unit, versions))
-        if self._state._mp_policy.output_dtype is None:
-            self._state._post_forward(unit.module, args, made)
+        if unit.hooks.casts_output:
+            output = unit.hooks.after(unit.module, args, output)
         else:
-            output = self._state._post_forward(unit.module, args, output)
+            unit.hooks.after(unit.module, args, made)
         if unit.is_held:
             unit.module.unshard()
         if not calls.bitwise:  # There the cache must stay: it decides how a weight's two uses are added up.
@@ -199,7 +204,7 @@ class _Door:
 
 def hooks_of(shard: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
     """What the script has registered with `register_hook`. The first is ours."""
-    return list((shard._backward_hooks or {}).values())[1:]
+    return gradient_hooks(shard)[1:]
 
 
 def _token(device: torch.device) -> Tensor:
@@ -210,8 +215,9 @@ def _made_since(first_node: int, output: Any) -> list[Tensor]:
     """Where a backward pass enters a call. For a view that is its base, whose hooks survive a change in place."""
 
     def is_new(tensor: Tensor | None) -> bool:
-        return tensor is not None and tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= first_node
+        return tensor is not None and tensor.grad_fn is not None and node_number(tensor.grad_fn) >= first_node
 
-    made = [each._base if is_new(each._base) else each for each in tensors_in(output) if is_new(each)]
+    views = ((each, base_of(each)) for each in tensors_in(output) if is_new(each))
+    made = [base if base is not None and is_new(base) else each for each, base in views]
     # A view that is left is of an argument. It needs no weights, and FSDP would warn of it.
-    return [each for each in made if each._base is None] or made
+    return [each for each in made if base_of(each) is None] or made

@@ -17,6 +17,7 @@ from samestep.checkpoint.layout import plain_key
 from samestep.checkpoint.meter import Meter
 from samestep.data.seeds import Generators
 from samestep.parallel.blocks import blocks_of
+from samestep.torch_private import INITIALISERS
 from samestep.weights.empty import Place, blank_like, places_of, put
 from samestep.weights.naming import adapters_of
 
@@ -97,7 +98,7 @@ def _own_passes(model: nn.Module) -> Collection[Init]:
     }
 
     def by_default(module: nn.Module) -> None:
-        for name in () if module in in_adapters else ("reset_parameters", "_reset_parameters", "_init_weights"):
+        for name in () if module in in_adapters else (*INITIALISERS, "_init_weights"):
             method = getattr(module, name) if hasattr(type(module), name) else None
             if method and all(each.default is not each.empty for each in inspect.signature(method).parameters.values()):
                 method()

@@ -71,7 +71,7 @@ def distributed_like(shard: Tensor, like: Any, shape: torch.Size, stride: tuple[
         return kind.from_local(shard, like.device_mesh, like.placements, **layout)
     # Under CPUOffloadPolicy. `from_local` would move anything but a meta tensor to the mesh's GPU.
     empty = kind.from_local(shard.to("meta"), like.device_mesh, like.placements, **layout)
-    return kind(shard, empty._spec, requires_grad=False)
+    return torch_private.with_shard(empty, shard)
 
 
 def _sharding_groups(param: Any) -> tuple[dist.ProcessGroup, ...]:
