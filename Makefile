@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt torch
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt torch
+# Python then compiles only the modules that are used, and each once.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs bench test-gpu bench-gpu
 
@@ -10,7 +12,7 @@ demo: $(VENV)/.base
 
 # On the CPU, wherever it runs: test-gpu has the rest.
 test: $(VENV)/.dev
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

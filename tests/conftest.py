@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -16,6 +17,11 @@ settings.load_profile("seeded")
 # Idle threads spin, which makes small models many times slower beside other processes. Tests of threads set their own.
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+if hasattr(os, "SCHED_BATCH"):
+    # A gloo thread that wakes up would preempt the holder of its lock, and spin. This makes messages 3 times faster.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+SLOWEST = ("test_examples", "test_loop_examples", "test_verify", "test_faults", "test_ray", "test_demo", "test_package")
 
 
 def pytest_configure(config):
@@ -26,10 +32,19 @@ def pytest_configure(config):
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
 
 
+def pytest_collection_modifyitems(items):
+    """So that the processes which share the tests end together."""
+    items.sort(key=lambda item: item.path.stem not in SLOWEST)
+
+
 @pytest.fixture(autouse=True)
 def collectives_checked():
     yield
     recorder.check_files(Path(os.environ[recorder.DIRECTORY]))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection would go through all that was imported.
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Real worker processes that stay up between tests, because starting one costs seconds."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -7,13 +8,14 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from benchmarks.faults import fork_server
 from tests import recorder
 
-MOST_WORKERS = 4
+MOST_WORKERS, MOST_THREADS = 4, 40
 
 
 def serve(rank, connection, environment):
@@ -23,6 +25,7 @@ def serve(rank, connection, environment):
     torch.set_num_threads(1)
     multiprocessing.set_start_method(None, force=True)
     recorder.start()
+    gc.freeze()
     joined = None
     while True:
         try:
@@ -33,6 +36,7 @@ def serve(rank, connection, environment):
             if group != joined:
                 if dist.is_initialized():
                     dist.destroy_process_group()
+                    gc.collect()
                 if world_size > 1:
                     dist.init_process_group("gloo", init_method=f"file://{group}", rank=rank, world_size=world_size)
                 joined = group
@@ -66,7 +70,8 @@ class Pool:
             process.start()
             theirs.close()
             self.workers.append((process, ours))
-        if world_size != self.world_size:
+        # Each run with checkpoints leaves a group behind, whose threads poll until the default group is replaced.
+        if world_size != self.world_size or psutil.Process(self.workers[0][0].pid).num_threads() > MOST_THREADS:
             self.world_size, self.groups = world_size, self.groups + 1
         job = pickle.dumps((self.scratch / f"group-{self.groups}", world_size, fn, args, kwargs))
         connections = [connection for _, connection in self.workers[:world_size]]

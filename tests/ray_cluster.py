@@ -32,6 +32,7 @@ def ray_cluster():
     settings = {
         "HOME": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # Or the tests that run beside this one would starve its workers.
         # On Linux too, this makes Ray listen on 127.0.0.1 and not look for a route to a public address.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",

@@ -37,7 +37,9 @@ def exit_code_of(script):
     return process.exitcode
 
 
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if script_of(page)]
+# test_loop_examples.py runs the recipes, on several workers.
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in PAGES if script_of(page) and page.name not in ("recipes.md", "language-models.md")]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 from samestep import cli
 from tests.ray_cluster import ray_cluster  # noqa: F401
+from tests.test_loop_examples import run as run_script
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -42,6 +43,11 @@ def run(example, *args, workers=None):
     return done.stdout
 
 
+def run_here(example, *args):
+    """The same in a process that has imported torch already, as the pool's have."""
+    return run_script(EXAMPLES / example, ".", *map(str, args))[0]
+
+
 def numbers(pattern, output):
     return [float(found) for found in re.findall(pattern.replace("#", r"([\d.]+)"), output)]
 
@@ -59,7 +65,7 @@ def assert_same_bits(found, expected):
 @pytest.fixture(scope="module")
 def digits_alone(tmp_path_factory):
     directory = tmp_path_factory.mktemp("digits") / "run"
-    return run("digits.py", "--epochs=3", "--output", directory), exported(directory)
+    return run_here("digits.py", "--epochs=3", "--output", directory), exported(directory)
 
 
 def test_digits_reports_the_accuracy_of_its_saved_model(digits_alone):
@@ -89,14 +95,14 @@ def test_digits_under_ray_saves_the_same(digits_alone, ray_cluster, tmp_path, mo
     assert_same_bits(exported(tmp_path / "run"), digits_alone[1])
 
 
-def test_the_gan_finds_the_ring_and_is_the_same_when_torchrun_takes_over(tmp_path):
-    output = run("gan.py", "--steps=400", "--output", tmp_path / "alone")
+def test_the_gan_finds_the_ring_and_is_the_same_when_two_workers_take_over(pool, tmp_path):
+    output = run_here("gan.py", "--steps=400", "--output", tmp_path / "alone")
     (radius,), (spread,) = numbers("points: #", output), numbers(r"\+- #", output)
     assert abs(radius - 2) < 0.25
     assert spread < 0.5  # A Gaussian cloud of that mean radius has 1.05.
 
-    run("gan.py", "--steps=300", "--output", tmp_path / "resumed")
-    assert run("gan.py", "--steps=400", "--output", tmp_path / "resumed", workers=2) == output
+    run_here("gan.py", "--steps=350", "--output", tmp_path / "resumed")
+    assert pool(2, run_here, "gan.py", "--steps=400", "--output", tmp_path / "resumed")[0] == output
     for name in ("generator", "critic"):
         assert_same_bits(exported(tmp_path / "resumed", "--model", name), exported(tmp_path / "alone", "--model", name))
 
@@ -122,13 +128,13 @@ def unpadded_perplexity(directory, paragraphs, max_tokens):
     return math.exp(total / sum(len(row) - 1 for row in rows))
 
 
-def test_fine_tuning_lowers_perplexity_alike_on_one_worker_and_two(tmp_path):
+def test_fine_tuning_lowers_perplexity_alike_on_one_worker_and_two(pool, tmp_path):
     text = "\n\n".join(topics.values())
     (tmp_path / "text").write_text(text, encoding="utf-8")
     options = ["--steps=3", "--batch-size=12", "--micro-batch-size=4", "--max-tokens=16"]
-    alone = run("finetune_lm.py", *options, "--output", tmp_path / "alone")
+    alone = run_here("finetune_lm.py", *options, "--output", tmp_path / "alone")
     options += ["--strategy=fsdp", "--text", tmp_path / "text"]
-    together = run("finetune_lm.py", *options, "--output", tmp_path / "together", workers=2)
+    together = pool(2, run_here, "finetune_lm.py", *options, "--output", tmp_path / "together")[0]
 
     before, after = numbers("perplexity .*: #", alone)
     assert after < 0.95 * before
@@ -139,7 +145,7 @@ def test_fine_tuning_lowers_perplexity_alike_on_one_worker_and_two(tmp_path):
     saved = unpadded_perplexity(tmp_path / "together" / "model", list(paragraphs)[::20], max_tokens=16)
     assert saved == pytest.approx(after, rel=1e-4)
 
-    with_lora = run("finetune_lm.py", *options, "--lora", "--output", tmp_path / "lora")
+    with_lora = run_here("finetune_lm.py", *options, "--lora", "--output", tmp_path / "lora")
     first, last = numbers("perplexity .*: #", with_lora)
     assert last < first == pytest.approx(before, rel=1e-4)
     assert (tmp_path / "lora/model/adapter_model.safetensors").exists()

@@ -14,6 +14,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import nn
 
 import samestep
@@ -68,6 +69,17 @@ def test_the_contrastive_towers_learn_alike_on_one_worker_and_two(pool, tmp_path
     assert as_bytes(pool(2, run, script, tmp_path, "--epochs=5", "--output=together")[0]) == as_bytes(alone)
     assert float(re.search(r"first ten for ([\d.]+)%", alone[0])[1]) > 30  # By chance, 3.4%.
     assert alone[2][0]["logit_scale"] != math.log(1 / 0.07)
+
+
+def test_the_language_model_recipes_run_on_two_workers_and_export_what_they_trained(pool, tmp_path):
+    script = tmp_path / "recipes.py"
+    script.write_text(script_of(ROOT / "docs" / "language-models.md"))
+    trained = pool(2, run, script, tmp_path)[1][2][0]
+    base, exported = (load_file(tmp_path / name / "model.safetensors") for name in ("tiny-llama", "tuned"))
+    assert exported.keys() == base.keys()
+    for key, weight in exported.items():
+        assert torch.equal(weight, trained[key])
+    assert not torch.equal(exported["lm_head.weight"], base["lm_head.weight"].bfloat16())
 
 
 def test_the_recipes_give_the_same_on_one_worker_and_two(pool, tmp_path):

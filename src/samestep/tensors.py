@@ -5,6 +5,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -20,6 +21,16 @@ def is_dtensor(value: object) -> bool:
     """Whether `value` is distributed. There can be none until torch's slow-to-import module for them is loaded."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
+
+
+def distributed_like(shard: torch.Tensor, like: Any, shape: torch.Size, stride: tuple[int, ...]) -> torch.Tensor:
+    """A DTensor of this shape on `shard`'s own memory, spread over the workers as `like` is."""
+    kind, layout = type(like), {"shape": shape, "stride": stride}
+    if shard.device.type == like.device_mesh.device_type:
+        return kind.from_local(shard, like.device_mesh, like.placements, **layout)
+    # Under CPUOffloadPolicy. `from_local` would move anything but a meta tensor to the mesh's GPU.
+    empty = kind.from_local(shard.to("meta"), like.device_mesh, like.placements, **layout)
+    return torch_private.with_shard(empty, shard)
 
 
 def row_count(shape: Sequence[int]) -> int:

@@ -91,7 +91,7 @@ def node_number(node: Any) -> int:
 
 def may_hook_saved_tensors() -> bool:
     """Whether `saved_tensors_hooks` are allowed here, and would switch off no others."""
-    autograd = torch._C._autograd
+    autograd: Any = torch._C._autograd
     return autograd._saved_tensors_hooks_is_enabled() and autograd._top_saved_tensors_default_hooks(True) is None
 
 

@@ -188,7 +188,7 @@ def test_an_exception_on_one_worker_stops_the_others_within_seconds(tmp_path):
     with Crew(tmp_path, 3, job, tmp_path / "run", during_step=fail_on_worker_1) as crew:
         crew.processes[1].join(120)
         assert crew.wait(10) == [1, 1, 1]
-    assert crew.output(1).rstrip().endswith("ZeroDivisionError: the real cause")
+    assert crew.output(1).splitlines()[-2] == "ZeroDivisionError: the real cause"  # Then the note on the cut.
     assert "one of them failed" in crew.output(0)
     assert newest(tmp_path / "run") == 4
 

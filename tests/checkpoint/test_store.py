@@ -20,6 +20,7 @@ from samestep.checkpoint.format import Reader
 from samestep.checkpoint.regions import DamagedFileError
 from samestep.optim import AdamW
 from tests.checkpoint.job import Job, Net, assert_same, names, run
+from tests.released.rounding import rounding_as_released
 
 
 def contents(directory):
@@ -308,4 +309,6 @@ def test_a_checkpoint_of_version_1_still_loads_and_trains_on(tmp_path):
     weights = {key: tensors[value["$tensor"]] for key, value in shared["models"]["model"].items()}
     assert_same(dict(job.model.state_dict()), weights)
     assert job.first == job.scheduler.last_epoch == 5
-    assert job.train(9).log["losses"] == pytest.approx(run(None, 9, **VERSION_1_OPTIONS)["losses"], rel=1e-3)
+    with rounding_as_released():
+        unbroken = run(None, 9, **VERSION_1_OPTIONS)["losses"]
+        assert job.train(9).log["losses"] == pytest.approx(unbroken, rel=1e-3)

@@ -26,7 +26,8 @@ from samestep.optim import AdamW
 
 
 def train(Engine, directory, faults):
-    engine = Engine(seed=0, device="cpu", bitwise="bitwise" in faults)
+    strategy = "fsdp" if "fsdp" in faults else "ddp"
+    engine = Engine(seed=0, device="cpu", bitwise="bitwise" in faults, strategy=strategy)
     data, own = torch.randn(40, 6), torch.Generator().manual_seed(0)
     if "unseeded-data" in faults:
         data[0, 0] = hash("which varies between processes") % 10**6 / 10**6
@@ -45,9 +46,9 @@ def train(Engine, directory, faults):
         engine.checkpoint(directory, every=100, extra={} if "unsaved-scheduler" in faults else {"scheduler": scheduler})
         engine.save(os.path.join(directory, "initial"))
     counter = itertools.count()
-    for step in engine.steps(loader, max_steps=1000):
+    for step in engine.steps(*[] if "no-loader" in faults else [loader], max_steps=1000):
         ramp = next(counter) if "unsaved-counter" in faults else step.index
-        for x in step:
+        for x in step.over(data[torch.randint(40, (16,))], 4) if "no-loader" in faults else step:
             noise = torch.randn(x.shape, generator=own if "own-generator" in faults and step.index >= 2 else None)
             engine.backward((model(x + noise * ramp / 10) - x).square().mean())
         engine.step(optimizer)
@@ -88,7 +89,7 @@ def test_a_sound_script_passes_and_its_own_checkpoints_are_untouched(tmp_path):
 def test_an_unsaved_scheduler_and_data_that_depends_on_the_rank_are_both_found(tmp_path):
     code, output = verify(tmp_path, "unsaved-scheduler", "data-by-rank")
     assert code == 1
-    resumed, several = output.partition("killed and resumed")[2].split("2 workers")
+    resumed, several = output.partition("killed and resumed")[2].split("2 workers", 1)
     assert "DIFFERENT at step 4: lr in group 0" in resumed
     assert "first tensor: model.0.weight likely cause: unsaved state: pass the scheduler" in resumed
     assert "DIFFERENT at step 0: the batch differs" in several
@@ -156,6 +157,14 @@ def test_what_differs_on_two_workers_is_told_from_rounding(pool, tmp_path, fault
         assert first_difference(one, two, range(START, 20), None), "there should be rounding to allow for"
     else:
         assert re.search(expected, difference.describe("workers", one[0][0].facts), re.DOTALL)
+
+
+@pytest.mark.parametrize("options", [["fsdp"], ["no-loader"]], ids=str)
+def test_batches_that_are_dealt_in_rounds_or_drawn_by_the_loop_are_compared_in_data_order(pool, tmp_path, options):
+    one, two = (history(pool, tmp_path / str(workers), workers, ["bitwise", *options]) for workers in (1, 2))
+    assert first_difference(one, two, range(START, 20), None) is None
+    two[3][0].data[min(two[3][0].data)][0].reverse()
+    assert first_difference(one, two, range(START, 20), None).detail == "the batch differs"
 
 
 NO_LOADER = """
@@ -301,7 +310,7 @@ CARRIED = {
     "counters": (
         loop("n, ticks, model.calls = 0, itertools.count(), torch.zeros(())", "n += 1; next(ticks); model.calls += 1"),
         None,
-        ["model", "n", "ticks"],
+        ["n", "ticks"],
     ),
 }
 

@@ -421,9 +421,9 @@ def test_gradients_that_arrive_while_their_bucket_is_being_reduced_are_not_lost(
         assert_matches(run, plain)
 
 
-def compiled(when, **options):
+def compiled(when, backend="aot_eager", **options):
     engine = samestep.Engine(seed=0, device="cpu", **options)
-    compile_ = partial(torch.compile, backend="aot_eager", fullgraph="strategy" not in options)
+    compile_ = partial(torch.compile, backend=backend, fullgraph="strategy" not in options)
     model = runs.mlp()
     model = engine.prepare_model(compile_(model) if when == "before" else model)
     model = compile_(model) if when == "after" else model
@@ -442,3 +442,10 @@ def test_torch_compile_before_or_after_prepare_model(pool, options):
     for never, before, after in pool(2, runs.each, calls):
         assert as_bytes(before) == as_bytes(after)
         torch.testing.assert_close(before, never)
+
+
+def test_inductor_matches_a_plain_loop_under_each_strategy(pool):
+    plain = dict(train_plainly()["model"])
+    calls = [partial(compiled, "before", "inductor", strategy=each) for each in ("ddp", "zero", "fsdp")]
+    for weights in [*pool(2, runs.each, calls)[1], *pool(1, runs.each, calls[:1])[0]]:
+        torch.testing.assert_close(dict(weights), plain, atol=1e-5, rtol=0)

@@ -1,5 +1,6 @@
 """Python runs this in every process that a test starts. It starts the recorder if that goes on to import the engine."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -15,4 +16,5 @@ class StartRecorder:
             recorder.start()
 
 
+gc.set_threshold(50_000)  # Collections take a quarter of the time that importing torch does.
 sys.meta_path.insert(0, StartRecorder)

@@ -1,8 +1,9 @@
 """A menu of what training loops do, loops drawn from it, and the script that runs one."""
 
+import copy
 import random
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -240,6 +241,7 @@ class Loop(NamedTuple):
     precision: str
     sums_in_fp32: bool
     bitwise: bool
+    averages: bool
     hazard: str | None
     saves_every: int
     killed_in: int
@@ -263,13 +265,14 @@ def draw(seed):
     precision = rng.choice(["fp32"] * 4 + ["bf16", "fp16"] + ["bf16-true"] * 2 * is_ours)
     micro_batch_size, micro_batches = rng.randint(1, 3), rng.choice([1, 2, 3, 4, 4, 5, 7])
     batch_size = micro_batch_size * micro_batches - rng.randrange(micro_batch_size)
+    # Shampoo's roots of nearly singular factors turn a change in the last bit into one in the first.
+    bitwise = optimizer == "Shampoo" or chance(0.6)
 
     def start(workers):
-        strategy = rng.choice(
-            ["ddp", "zero", "zero"] + ["fsdp"] * 2 * (optimizer not in ("Shampoo",) and precision != "bf16-true")
-        )
+        suits_fsdp = optimizer != "Shampoo" and not (bitwise and optimizer in ("LAMB", "foreign"))
+        strategy = rng.choice(["ddp", "zero", "zero"] + ["fsdp"] * 2 * suits_fsdp)
         if strategy == "fsdp":
-            return Start(workers, strategy)
+            return Start(workers, strategy, replicas=rng.choice([1, 2]) if workers % 2 == 0 else 1)
         in_backward = optimizer != "foreign" and chance(0.6 if workers >= micro_batches else 0.2)
         return Start(workers, strategy, strategy == "zero" and chance(0.5), chance(0.5), in_backward)
 
@@ -288,8 +291,8 @@ def draw(seed):
         clip_norm=rng.choice([None, 0.3]),
         precision=precision,
         sums_in_fp32=precision == "bf16-true" and chance(0.5),
-        # Shampoo's roots of nearly singular factors turn a change in the last bit into one in the first.
-        bitwise=optimizer == "Shampoo" or chance(0.6),
+        bitwise=bitwise,
+        averages=chance(0.3),
         hazard=hazard,
         saves_every=rng.randint(1, 2),
         killed_in=rng.randrange(1, STEPS),
@@ -330,6 +333,7 @@ class Script:
             device="cpu",
             timeout=60,
             strategy=start.strategy,
+            replicas=start.replicas,
             precision=loop.precision,
             bitwise=loop.bitwise,
             accum_dtype=torch.float32 if loop.sums_in_fp32 else None,
@@ -346,6 +350,8 @@ class Script:
         parts = [parameters[::2], parameters[1::2]] if loop.body == "two updates" else [parameters]
         self.optimizers = [self.prepare_optimizer(part, start) for part in parts]
         self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizers[0], 2, 0.5)
+
+        self.ema = engine.prepare_ema(model, 0.8) if loop.averages else None
 
         data, shard = Samples(loop), True
         loader = LOADERS[loop.loader](data, loop.batch_size)
@@ -389,8 +395,11 @@ class Script:
                 self.optimizers[0].param_groups[0]["lr"] /= 1 + self.latest_loss
             if loop.body == "evaluate":
                 self.evaluate()
+        with self.ema.applied() if self.ema else nullcontext():
+            averaged = copy.deepcopy(engine.full_state_dict(self.model))
         return {
             "initial": self.initial,
+            "averaged": averaged,
             "model": engine.full_state_dict(self.model),
             "optimizers": [engine.full_state_dict(optimizer)["state"] for optimizer in self.optimizers],
             "log": self.log,

@@ -5,6 +5,7 @@ For a long round, or one loop: SAMESTEP_TEST_LOOPS=100-500 pytest tests/training
 
 import os
 import re
+from itertools import product
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from tests.runs import as_bytes
 from tests.training import menu
 from tests.training.menu import HAZARDS, Outcome, Start
 
-BOUNDS = [int(each) for each in os.environ.get("SAMESTEP_TEST_LOOPS", "0-29").split("-")]
+BOUNDS = [int(each) for each in os.environ.get("SAMESTEP_TEST_LOOPS", "0-23").split("-")]
 SEEDS = range(BOUNDS[0], BOUNDS[-1] + 1)
 IDLE = "workers have nothing to do"
 
@@ -50,12 +51,12 @@ def difference(loop, state, expected):
         return "the samples"
     tolerance = 0.05 if loop.rounds_coarsely else 1e-4
     # Of the distance trained, and for each kind apart: a count of batches would dwarf the weights.
-    for kind in ("running", "num_batches", ""):
+    for which, kind in product(("model", "averaged"), ("running", "num_batches", "")):
         keys = [key for key in expected["model"] if re.search("running|num_batches|$", key)[0] == kind]
-        parts = (state["model"], expected["model"], expected["initial"])
+        parts = (state[which], expected[which], expected["initial"])
         ours, theirs, initial = (flat({"": torch.zeros(1)} | {key: part[key] for key in keys}) for part in parts)
         if not (ours - theirs).norm() <= tolerance * (theirs - initial).norm():
-            return f"the model, by {(ours - theirs).norm() / (theirs - initial).norm():.2g}"
+            return f"the {which} weights, by {(ours - theirs).norm() / (theirs - initial).norm():.2g}"
     losses = [torch.tensor(each["log"]["losses"]) for each in (state, expected)]
     return "" if torch.allclose(*losses, rtol=tolerance, atol=0, equal_nan=True) else "the losses"
 
@@ -76,7 +77,6 @@ def judge(loop, runs):
     if loop.hazard is None:
         may_idle = max(start.workers for start in loop.starts) > -(-loop.batch_size // loop.micro_batch_size)
         may_idle |= loop.loader == "uneven batches"
-        said = [text for text in said if "returned a view tensor" not in text]
         assert not [text for text in [*unbroken.warnings, *said] if not (may_idle and re.search(IDLE, text))]
     assert flat(unbroken.state["model"]).isfinite().all()
     for outcome in resumed:

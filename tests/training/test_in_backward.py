@@ -194,3 +194,11 @@ def test_clipping_by_hand_before_the_step_is_refused():
     engine, model, _, _ = prepare(True, runs.mlp)
     engine.backward(model(torch.ones(4)).sum())
     assert "call engine.unscale" in told(nn.utils.clip_grad_norm_, model.parameters(), 1.0).error
+
+
+@pytest.mark.parametrize("then", ["step", "unscale"])
+def test_a_weight_that_changes_while_its_backward_pass_waits_is_refused(then):
+    engine, model, optimizer, _ = prepare(True, runs.mlp)
+    engine.backward(model(torch.ones(4)).sum())
+    model[2].weight.data.add_(1)
+    assert "a change of model.2.weight between engine.backward" in told(getattr(engine, then), optimizer).error

@@ -51,7 +51,7 @@ def test_the_first_exception_reaches_the_caller_with_its_traceback():
 
 def test_a_closure_takes_its_variables_along():
     offset = 10
-    assert samestep.launch(lambda: offset + dist.get_rank(), workers=1) == [10]
+    assert samestep.launch(lambda: offset + samestep.Engine().world_size, workers=1) == [11]
 
 
 NOTEBOOK = """

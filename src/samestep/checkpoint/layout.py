@@ -8,8 +8,7 @@ from torch.optim import Optimizer
 
 from samestep.checkpoint.format import Reader
 from samestep.dividing import chunk_range
-from samestep.optim.core.shards import distributed_like
-from samestep.tensors import is_dtensor
+from samestep.tensors import distributed_like, is_dtensor
 from samestep.torch_private import WRAPPER_LEVELS, child
 
 if TYPE_CHECKING:

@@ -118,7 +118,7 @@ class _Verification:
             print("WASTED: all workers computed the same losses, so they train on the same data")
             print(
                 "    likely cause: data: the loop draws its own batches, from generators that are seeded alike, or has "
-                "shard=False on data that is not split. Let prepare_data_loader share the batches out"
+                "shard=False on data that is not split. Let prepare_data_loader or step.over share the batches out"
             )
             return False
         return self._report("workers", difference or unlike_state(self.expected, several, tolerance), tolerance)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -146,9 +147,9 @@ def _close(found: Any, expected: Any, tolerance: float | None) -> bool:
 def _data(workers: list[Record]) -> dict[int, list[int]]:
     """Each field's samples in the order of the global batch."""
     joined: dict[int, list[int]] = {}
-    for record in workers:
-        for place, samples in record.data.items():
-            joined.setdefault(place, []).extend(samples)
+    for _, fields in sorted((item for record in workers for item in record.data.items()), key=itemgetter(0)):
+        for number, samples in enumerate(fields):
+            joined.setdefault(number, []).extend(samples)
     return joined
 
 

@@ -49,8 +49,8 @@ class Record:
 
     index: int
     facts: dict[str, Any]
-    data: dict[int, list[int]] = field(default_factory=dict)
-    """A checksum of each sample, for each field of the batch."""
+    data: dict[tuple[int, int], list[list[int]]] = field(default_factory=dict)
+    """By global batch and place in it: for each field of the micro-batch, a checksum of each sample."""
     inputs: list[str] = field(default_factory=list)
     """A digest of each tensor that a prepared model was called with, in training."""
     hyperparameters: dict[str, Any] = field(default_factory=dict)
@@ -103,7 +103,7 @@ def _fields(batch: Any) -> Iterator[list[int]]:
 
 
 class _WatchedStep:
-    """A step that notes the micro-batches of the first pass over it."""
+    """A step that notes the micro-batches of the first pass over it, and the batches that `over` gets."""
 
     def __init__(self, step: Any, engine: Any, record: Record) -> None:
         self._step, self._engine, self._record, self._passes = step, engine, record, 0
@@ -115,9 +115,16 @@ class _WatchedStep:
         self._passes += 1
         first = self._passes == 1
         for batch in self._step:
-            for place, samples in enumerate(_fields(batch) if first and not self._engine.is_filler else ()):
-                self._record.data.setdefault(place, []).extend(samples)
+            if first and not self._engine.is_filler:
+                self._record.data[0, self._engine._machine.batch.place] = list(_fields(batch))
             yield batch
+
+    def over(self, batch: Any, micro_batch_size: int | None = None) -> Any:
+        self._record.facts["micro_batch_size"] = micro_batch_size
+        if self._engine.is_main:
+            number = 1 + max((number for number, _ in self._record.data), default=0)
+            self._record.data[number, 0] = list(_fields(batch))
+        return self._step.over(batch, micro_batch_size)
 
 
 class _InputWatch:
@@ -177,8 +184,9 @@ def recording_engine(trial: Trial) -> type:
         def load(self, path: store.StrPath, **options: Any) -> Any:
             return super().load(scratch(path) if scratch(path).exists() else path, **options)
 
-        def steps(self, loader: Any, **options: Any) -> Iterator[Any]:
-            self.__facts["loader"] = self.__facts["loaders"].get(id(loader), {})
+        def steps(self, loader: Any = None, **options: Any) -> Iterator[Any]:
+            first = loader[0] if isinstance(loader, tuple) and loader else loader
+            self.__facts["loader"] = self.__facts["loaders"].get(id(first), {})
             for step in super().steps(loader, **{**options, "progress": False}):
                 self.__record = self.__begin(step.index)
                 try:

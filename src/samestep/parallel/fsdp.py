@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
@@ -62,6 +62,14 @@ class Sharded(Strategy):
                 f"FSDP would untie {listing(names)}, which are separate parameters in the same memory: let the modules "
                 "share one nn.Parameter, or use 'zero'"
             )
+
+    def home_of_weights(self, device: torch.device, options: Mapping[str, Any]) -> torch.device:
+        if not isinstance(options.get("offload_policy"), CPUOffloadPolicy) or device.type == "cpu":
+            return device
+        if isinstance(self.gradients, ShardedGradients):
+            return torch.device("cpu")
+        warn("offload_policy is not applied, since a replica of one worker does not use FSDP: give it two or more")
+        return device
 
     def prepare_model(
         self, model: nn.Module, name: str, options: Mapping[str, Any], fill: Callable[[], None] = lambda: None

@@ -113,8 +113,8 @@ class ShardedGradients(Gradients):
 
     def reduce(self, tally: Tally, wanted: int) -> None:
         self.reshard()  # A whole copy that a forward pass left behind would miss the update.
-        totals = {index: self._reduced.take(index) for index in indices_of(tally.present & wanted)}
-        totals = {index: total for index, total in totals.items() if total is not None}
+        taken = ((index, self._reduced.take(index)) for index in indices_of(tally.present & wanted))
+        totals = {index: total for index, total in taken if total is not None}
         if self.grid.replicas is not None and not self._bitwise:
             self._add_up_replicas(list(totals.values()))
         for index, total in totals.items():

@@ -56,6 +56,10 @@ class Strategy:
         plan = ShardPlan(self.sharding.plan.axes).with_parameters([entry], cut_weights=self.cuts_weights)
         return plan.weight_rows(0, self.sharding.rank)
 
+    def home_of_weights(self, device: torch.device, options: Mapping[str, Any]) -> torch.device:
+        """Where a model that computes on `device` keeps its weights."""
+        return device
+
     def prepare_model(
         self, model: nn.Module, name: str, options: Mapping[str, Any], fill: Callable[[], None]
     ) -> nn.Module:

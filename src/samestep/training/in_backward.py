@@ -18,7 +18,7 @@ from samestep.parallel.pipeline import Pipeline
 from samestep.parallel.sharding import Sharding
 from samestep.parallel.sums import indices_of
 from samestep.tensors import fingerprint
-from samestep.torch_private import OperatorMode
+from samestep.torch_private import OperatorMode, version
 
 _MOST_GRAPHS = 256
 _REFUSED_NODES = {
@@ -44,10 +44,11 @@ class PutOff:
         self._pipeline = cast(Pipeline, gradients)  # The strategies that have none refuse in_backward.
         self._job: Backward | None = None
         self._draws: list[Tensor] = []  # the state of torch's generators that it would have met
+        self._weights: list[Hashable] = []  # and the weights
         self._orders: dict[Hashable, list[int]] = {}  # for each graph that has been seen, that of its gradients
 
     def keep(self, job: Backward) -> None:
-        self._job, self._draws = job, [get() for get, _ in _generators(job)]
+        self._job, self._draws, self._weights = job, [get() for get, _ in _generators(job)], self._weights_now()
         self._pipeline.show(index for index, each in enumerate(self._sharding.parameters) if each.requires_grad)
 
     def forget(self) -> None:
@@ -56,6 +57,7 @@ class PutOff:
     def run(self) -> None:
         """Runs it in the ordinary way."""
         if (job := self._job) is not None:
+            self._check_weights()
             with self._drawing_as_then():
                 self._job = None
                 self._pipeline.backward(job)
@@ -64,6 +66,7 @@ class PutOff:
         """What it will add, and the order of its gradients. Raises `Unsuitable`, changing nothing."""
         if (job := self._job) is None:
             return None, []
+        self._check_weights()
         graph = None if job.loss is None else (self._outline(job.loss), wanted)
         if graph not in self._orders:
             if len(self._orders) >= _MOST_GRAPHS:
@@ -85,6 +88,19 @@ class PutOff:
         coming = set(indices_of(own.present if own else 0))
         with self._drawing_as_then():
             self._pipeline.stream(self._job, coming, everyone, wanted, order, deliver, keep_graph=runs_again)
+
+    def _weights_now(self) -> list[Hashable]:
+        """A write through `.data` moves no version, so only the steps on which the run checks itself find that."""
+        closely = self._pipeline.checking
+        return [(each.data_ptr(), version(each), closely and fingerprint(each)) for each in self._sharding.parameters]
+
+    def _check_weights(self) -> None:
+        for entry, then, now in zip(self._sharding.plan.entries, self._weights, self._weights_now(), strict=False):
+            if then != now:
+                raise Unsuitable(
+                    f"a change of {entry.name} between engine.backward and engine.step, where the backward pass would "
+                    "meet the new weights: call engine.unscale before the change"
+                )
 
     @contextmanager
     def _drawing_as_then(self) -> Iterator[None]:

@@ -94,11 +94,9 @@ def prepare_model(
     filling.check_complete()
     filling.untie()
     _place(model, how.device, strategy.workers)
-    host = torch.device("cpu")
-    offloads = hasattr(how.options.get("offload_policy"), "pin_memory")  # FSDP's CPUOffloadPolicy
-    device, keeps_rests = how.device or host, strategy.settings.precision.rounds_weights
+    device, keeps_rests = how.device or torch.device("cpu"), strategy.settings.precision.rounds_weights
     unrounded = master_bits.unrounded(model)
-    fill = partial(filling.fill, device, host if offloads else device, keeps_rests)
+    fill = partial(filling.fill, device, strategy.home_of_weights(device, how.options), keeps_rests)
     prepared = strategy.prepare_model(model, name, how.options, fill)
     master_bits.keep(unrounded, filling.rests)
     return prepared

@@ -43,10 +43,10 @@ def launch(
     """Runs `fn(*args)` on `workers` new local processes and returns their results in rank order.
 
     `fn`, its arguments and its result travel by pickle. A closure, or a function from a notebook, takes along a copy
-    of the variables that it uses. In a script, call `launch` under
-    `if __name__ == "__main__":`. The process group exists when `fn` starts. The first exception on any worker stops
-    the rest and is raised here, with the worker's traceback as its cause. SIGTERM and Ctrl-C are passed on to the
-    workers, and raise `SystemExit(128 + signal)` here once they have left.
+    of the variables that it uses. In a script, call `launch` under `if __name__ == "__main__":`. On several workers,
+    the process group exists when `fn` starts. The first exception on any worker stops the rest and is raised here,
+    with the worker's traceback as its cause. SIGTERM and Ctrl-C are passed on to the workers, and raise
+    `SystemExit(128 + signal)` here once they have left.
     """
     require_distributed("samestep.launch")
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException

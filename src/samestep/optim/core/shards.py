@@ -12,7 +12,7 @@ from torch import Tensor
 from samestep import torch_private
 from samestep.kernels.gpu_tables import Table
 from samestep.kernels.norm import partial_squares, sum_of_squares, total_squares
-from samestep.tensors import is_dtensor
+from samestep.tensors import distributed_like, is_dtensor
 
 
 def local(tensor: Any) -> Tensor:
@@ -62,16 +62,6 @@ def placed_like(shard: Tensor, param: Any, *, per_block: bool = False) -> Tensor
     shape = torch.Size((len(param), shard.shape[1])) if per_block else param.shape
     stride = (shard.shape[1], 1) if per_block else param.stride()
     return distributed_like(shard, param, shape, stride)
-
-
-def distributed_like(shard: Tensor, like: Any, shape: torch.Size, stride: tuple[int, ...]) -> Tensor:
-    """A DTensor of this shape on `shard`'s own memory, spread over the workers as `like` is."""
-    kind, layout = type(like), {"shape": shape, "stride": stride}
-    if shard.device.type == like.device_mesh.device_type:
-        return kind.from_local(shard, like.device_mesh, like.placements, **layout)
-    # Under CPUOffloadPolicy. `from_local` would move anything but a meta tensor to the mesh's GPU.
-    empty = kind.from_local(shard.to("meta"), like.device_mesh, like.placements, **layout)
-    return torch_private.with_shard(empty, shard)
 
 
 def _sharding_groups(param: Any) -> tuple[dist.ProcessGroup, ...]:
