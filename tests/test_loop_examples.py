@@ -41,7 +41,8 @@ def run(script, directory, *args):
     ):
         warnings.simplefilter("always", UserWarning)
         names = runpy.run_path(str(script), run_name="__main__")
-    assert [str(each.message) for each in caught if issubclass(each.category, UserWarning)] == []
+    said = [str(each.message) for each in caught if issubclass(each.category, UserWarning)]
+    assert not said, said
     values = {key: names[key] for key in ("perplexity", "weights", "tokens", "targets") if key in names}
     return output.getvalue(), values, [dict(engine.full_state_dict(model)) for engine, model in prepared]
 
@@ -65,9 +66,9 @@ def test_pretraining_reports_its_saved_average_and_is_the_same_when_two_workers_
 
 def test_the_contrastive_towers_learn_alike_on_one_worker_and_two(pool, tmp_path):
     script = ROOT / "examples" / "contrastive.py"
-    (alone,) = pool(1, run, script, tmp_path, "--epochs=5", "--output=alone")
-    assert as_bytes(pool(2, run, script, tmp_path, "--epochs=5", "--output=together")[0]) == as_bytes(alone)
-    assert float(re.search(r"first ten for ([\d.]+)%", alone[0])[1]) > 30  # By chance, 3.4%.
+    (alone,) = pool(1, run, script, tmp_path, "--epochs=10", "--output=alone")
+    assert as_bytes(pool(2, run, script, tmp_path, "--epochs=10", "--output=together")[0]) == as_bytes(alone)
+    assert float(re.findall(r"first ten for ([\d.]+)%", alone[0])[-1]) > 30  # By chance, 3.4%.
     assert alone[2][0]["logit_scale"] != math.log(1 / 0.07)
 
 

@@ -142,6 +142,10 @@ def test_wrappers_and_their_levels_in_a_state_dict():
 def test_kinds_of_layers_and_buffers():
     assert all(map(private.is_batch_norm, [nn.BatchNorm1d(1), nn.BatchNorm3d(1), nn.SyncBatchNorm(1)]))
     assert not private.is_batch_norm(nn.InstanceNorm1d(1))
+    hooked = nn.Identity()
+    hooked.register_forward_hook(print)
+    hooked.register_forward_pre_hook(print)
+    assert (private.forward_hook_count(hooked), private.forward_hook_count(nn.Identity())) == (2, 0)
     assert all(map(hasattr, (nn.Linear, nn.MultiheadAttention), private.INITIALISERS))
     layer = nn.BatchNorm1d(1)
     layer.register_buffer("cache", torch.ones(1), persistent=False)

@@ -144,6 +144,10 @@ def own_parameter(module: nn.Module, name: str) -> Tensor | None:
     return module._parameters.get(name)
 
 
+def forward_hook_count(module: nn.Module) -> int:
+    return len(module._forward_pre_hooks) + len(module._forward_hooks)
+
+
 INITIALISERS = ("reset_parameters", "_reset_parameters")
 """The methods with which torch's layers give their parameters values."""
 

@@ -216,3 +216,28 @@ def test_caches_neither_warn_nor_come_back_in_part(tmp_path):
 
     train(tmp_path / "broken", 2)
     assert_same(train(tmp_path / "broken", 4), train(tmp_path / "unbroken", 4))
+
+
+class HookingItself(Net):
+    """As a transformers model does, the first time that it is asked for its hidden states."""
+
+    def __init__(self):
+        super().__init__(40)
+        self._is_hooked = self.is_halved = False
+
+    def forward(self, x):
+        if not self._is_hooked:
+            self.blocks[0].register_forward_hook(lambda module, args, output: 2 * output)
+            self._is_hooked = True
+        return super().forward(x)
+
+
+def test_a_flag_for_hooks_that_cannot_come_back_does_not_either(tmp_path):
+    def train(directory, steps):
+        return Job(model=HookingItself).resume(directory).train(steps).state()
+
+    train(tmp_path / "broken", 2)
+    assert_same(train(tmp_path / "broken", 4), train(tmp_path / "unbroken", 4))
+    job = Job(model=HookingItself).resume(tmp_path / "told")
+    with pytest.warns(UserWarning, match="is_halved .* along with hooks"):
+        job.train(2, lambda step: setattr(job.model, "is_halved", True))

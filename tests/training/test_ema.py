@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn, update_bn
 from torch.utils.data import DataLoader
@@ -349,3 +350,15 @@ def test_bad_arguments_are_refused():
         for step in engine.steps(loader, progress=False):
             ordinary(engine, model, optimizer, step)
     assert as_bytes(engine.full_state_dict(model)) == before
+
+
+def test_export_inside_the_block_writes_the_average(tmp_path):
+    engine, model, optimizer, _ = runs.prepare()
+    ema, seen = engine.prepare_ema(model, 0.5), []
+    for _ in range(2):
+        engine.backward(model(torch.ones(4)).sum())
+        engine.step(optimizer)
+        seen.append(model[0].weight.detach().clone())
+    with ema.applied():
+        engine.export(model, tmp_path)
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors")["0.weight"], sum(seen) / 2)

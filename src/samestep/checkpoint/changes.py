@@ -47,7 +47,8 @@ def _is_mode(setting: Setting) -> bool:
 
 def _without_partial_caches(values: Values, unstorable: set[Setting]) -> Values:
     """`values` without what may describe a cache, such as its length, in a module where the cache itself is missing."""
-    incomplete = {setting.owner for setting in unstorable}
+    incomplete = {setting.owner for setting in unstorable if setting.kind != "hooks"}
+    left_out = unstorable | _flags_of_set_up(values, unstorable)
 
     def stands_alone(setting: Setting, value: Value) -> bool:
         return setting.kind in ("requires_grad", "buffer shape") or _is_mode(setting) or type(value.content) is float
@@ -55,7 +56,18 @@ def _without_partial_caches(values: Values, unstorable: set[Setting]) -> Values:
     return {
         setting: value
         for setting, value in values.items()
-        if setting not in unstorable and (setting.owner not in incomplete or stands_alone(setting, value))
+        if setting not in left_out and (setting.owner not in incomplete or stands_alone(setting, value))
+    }
+
+
+def _flags_of_set_up(values: Values, unstorable: set[Setting]) -> set[Setting]:
+    """The flags that may say "this is set up" of something unstorable in their module, such as hooks."""
+    paths = [f"{setting.owner}." for setting in unstorable]
+    flags = (each for each in values if each.kind == "attribute" and type(values[each].content) is bool)
+    return {
+        flag
+        for flag in flags
+        if not _is_mode(flag) and any(path.startswith(f"{flag.owner}.".replace("/.", "/")) for path in paths)
     }
 
 
@@ -107,8 +119,11 @@ class Changes:
         if not between_steps:  # A save in the middle of an evaluation must not leave later training in eval mode.
             changed -= self._modes_of_evaluating_models(now)
         unstorable = {setting for setting in changed if not now[setting].is_storable}
-        stored = _without_partial_caches({setting: now[setting] for setting in sorted(changed)}, unstorable)
-        lost = [setting for setting in unstorable if self._was_chosen(setting)]
+        values = {setting: now[setting] for setting in sorted(changed)}
+        stored = _without_partial_caches(values, unstorable)
+        hooks = {setting for setting in unstorable if setting.kind == "hooks"}
+        doubtful = (unstorable - hooks) | _flags_of_set_up(values, hooks)
+        lost = [setting for setting in doubtful if self._was_chosen(setting)]
         records = [[*setting, _mark(self._start, setting), value.content] for setting, value in stored.items()]
         if not self._loops and self._resumed is not None:
             records = [[*setting, *change] for setting, change in self._resumed.changes.items()]
@@ -236,6 +251,6 @@ def lost_changes(state: dict[str, Any]) -> str | None:
     if not state.get("lost"):
         return None
     return (
-        f"the loop has replaced {listing(state['lost'])} with something that a checkpoint cannot hold, so a resume "
-        "does not bring it back: set it from step.index at every step"
+        f"the loop has replaced {listing(state['lost'])} with something that a checkpoint cannot hold, or set it along "
+        "with hooks, so a resume does not bring it back: set it from step.index at every step"
     )

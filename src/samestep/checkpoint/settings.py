@@ -13,7 +13,7 @@ from samestep.checkpoint.format import checksum
 from samestep.checkpoint.in_place import refilled
 from samestep.checkpoint.layout import plain_key
 from samestep.checkpoint.tree import encode
-from samestep.torch_private import is_saved_buffer
+from samestep.torch_private import forward_hook_count, is_saved_buffer
 
 # Anything larger is taken for data or a cache. Settings are compared at every save, and their first values are kept.
 _MOST_BYTES = 2**24
@@ -29,7 +29,7 @@ class Setting(NamedTuple):
     """Such as "models/model/blocks.0" or "optimizers/optimizer"."""
     name: str
     kind: str
-    """One of "attribute", "requires_grad", "unsaved buffer", "buffer shape" and "class"."""
+    """One of "attribute", "requires_grad", "unsaved buffer", "buffer shape", "class" and "hooks"."""
 
     def __str__(self) -> str:
         return ".".join(filter(None, [*self.owner.split("/")[1:], self.name]))
@@ -94,6 +94,7 @@ def _read(item: Any) -> Iterator[tuple[str, str, Value]]:
     if not is_module:
         return
     yield "", "class", Value(f"<{type(item).__name__}>", None, False)
+    yield "", "hooks", Value(f"<{forward_hook_count(item)}>", None, False)
     for name, parameter in item.named_parameters(recurse=False):
         yield name, "requires_grad", value_of(parameter.requires_grad)
     for name, buffer in item.named_buffers(recurse=False, remove_duplicate=False):

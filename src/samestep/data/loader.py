@@ -212,11 +212,7 @@ class Loader:
             return later
         if self._size is None:
             return later + len(self) - place.batches
-        changes: list[Any] = [
-            [0, _own_batch_size(self.user)],
-            *(place.sizes or []),
-            [place.number or place.batches, None],
-        ]
+        changes = [[0, _own_batch_size(self.user)], *(place.sizes or []), [place.number or place.batches, 0]]
         read = sum((stop - start) * size for (start, size), (stop, _) in pairwise(changes)) * self.cutter.parts
         return later + max(self._steps_for(self._size, read), 1)
 

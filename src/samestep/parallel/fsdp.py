@@ -21,7 +21,7 @@ from samestep.parallel.fsdp_units import Place, Unit
 from samestep.parallel.gradients import Gradients
 from samestep.parallel.plan import Axes
 from samestep.parallel.strategy import Settings, Strategy, check_keywords
-from samestep.reporting import listing
+from samestep.reporting import listing, warn
 from samestep.tensors import overlapping, trainable
 from samestep.torch_private import gradient_hooks, uncompiled
 from samestep.workers import Workers

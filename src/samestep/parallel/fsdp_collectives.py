@@ -28,14 +28,19 @@ _ADVICE = (
 
 
 class Lockstep:
-    """The order of one engine's FSDP collectives."""
+    """The order of the FSDP collectives of all engines on these workers, since only one may stand in with zeros."""
 
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._latest: tuple[str, str] = "", ""
         self._followers: dict[tuple[str, str], str] = {}
         self._with_zeros: dict[str, Callable[[], Any]] = {}
-        workers.rescuers.add(self)
+
+    @classmethod
+    def for_new_engine(cls, workers: Workers) -> "Lockstep":
+        lockstep = workers.rescue = workers.rescue if isinstance(workers.rescue, cls) else cls(workers)
+        lockstep._followers.clear()  # An earlier engine's collective of the same name may be on another group.
+        return lockstep
 
     def before(self, call: str, with_zeros: Callable[[], Any]) -> None:
         """Call it before each collective. `with_zeros` takes part in one like it."""

@@ -56,7 +56,7 @@ class ShardedGradients(Gradients):
     def __init__(self, workers: Workers, sharding: Sharding, bitwise: bool) -> None:
         super().__init__(workers, sharding, bitwise)
         self.grid = grid_of(workers, sharding.plan.axes)
-        self._lockstep = Lockstep(workers)
+        self._lockstep = Lockstep.for_new_engine(workers)
         self._units: list[Unit] = []
         self._roots: list[Unit] = []
         self._addends: Tensor | None = None  # with bitwise: a row from each worker, for the shards yet to arrive

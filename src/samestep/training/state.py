@@ -117,7 +117,7 @@ class StepState:
 
     def allow(self, call: str) -> None:
         """Raises unless `engine.<call>` is legal now."""
-        if self.applied and call not in ("evaluate", "over", "total"):
+        if self.applied and call not in ("evaluate", "export", "over", "total"):
             raise RuntimeError(
                 f"engine.{call} cannot run inside applied(), where the moving average {self.applied[-1]!r} stands in "
                 "for the weights: end that `with` block first. To write the average to a file, use engine.export"

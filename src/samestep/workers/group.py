@@ -2,7 +2,6 @@
 
 import os
 import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -31,7 +30,7 @@ class Workers:
     timeout: timedelta | None = None
     world: "dist.ProcessGroup | None" = None
     _tensor_groups: dict[bool, "dist.ProcessGroup"] = field(default_factory=dict)
-    rescuers: "weakref.WeakSet[Callable[[DifferentCalls], None]]" = field(default_factory=weakref.WeakSet)
+    rescue: Callable[[DifferentCalls], None] | None = None
     """Called when workers turn out to be at different calls, to free those that only announced theirs and went on."""
     _unread: Message[Any] | None = None
 
@@ -132,8 +131,8 @@ class Workers:
         try:
             return message.read()
         except DifferentCalls as error:
-            for rescue in list(self.rescuers):
-                rescue(error)
+            if self.rescue is not None:
+                self.rescue(error)
             raise
 
     def _connect(self) -> None:
