@@ -1,8 +1,12 @@
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch.distributed as dist
 
 from samestep.workers import Workers
-from samestep.workers.messages import FRAME_BYTES
+from samestep.workers.messages import FRAME_BYTES, threads_that_take_turns
 
 
 def exchange():
@@ -39,3 +43,15 @@ def wait_in_vain():
 
 def test_the_timeout_ends_a_wait_for_a_worker_that_never_comes(pool):
     pool(3, wait_in_vain)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the policy")
+def test_only_threads_that_start_in_the_block_take_turns():
+    def policies():
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        with threads_that_take_turns(), ThreadPoolExecutor() as inner:
+            started = inner.submit(os.sched_getscheduler, 0).result()
+        return started, os.sched_getscheduler(0)
+
+    with ThreadPoolExecutor() as outer:
+        assert outer.submit(policies).result() == (os.SCHED_BATCH, os.SCHED_OTHER)

@@ -291,7 +291,7 @@ class Gradients:
             )
         if gradient is None:
             return
-        with self._lock, torch.no_grad():
+        with self._lock:
             arrival = self.arrivals.get(index, 0)
             self.arrivals[index] = arrival + 1
             turn = self._running.turn
@@ -301,6 +301,10 @@ class Gradients:
         assert self._running is not None
         if not isinstance(self._running.factor, Tensor) and self._running.factor == 0:
             return  # The pass was run only for its collectives, or for the gradients of other tensors.
+        is_as_given = is_one(self._running.factor) and self.work is None
+        if is_as_given and not self._bitwise and index in self._own.indices() and not gradient.is_sparse:
+            self._own.add(index, self._converted(index, gradient), turn.lane, 0)  # It is only read, and not kept.
+            return
         gradient = plain(gradient)
         if not is_one(self._running.factor):
             gradient = weighed(gradient, self._running.factor)

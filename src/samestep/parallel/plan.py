@@ -15,7 +15,7 @@ from samestep.parallel.flat import BUCKET_BYTES, in_buckets
 from samestep.tensors import row_count
 
 _WORTH_CUTTING = 4096  # elements for each worker
-_SMALLEST_BUCKET = 2**20  # bytes; below this a collective's latency costs more than its memory
+_SMALLEST_BUCKET = 2**21  # bytes; below this a collective's latency costs more than its memory
 _BUCKETS_WANTED = 32
 
 

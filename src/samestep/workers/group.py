@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from samestep.workers.devices import choose_devices
-from samestep.workers.messages import DifferentCalls, Message
+from samestep.workers.messages import DifferentCalls, Message, threads_that_take_turns
 from samestep.workers.rendezvous import has_process_group, prepare_for_gloo, start_process_group
 
 T = TypeVar("T")
@@ -92,7 +92,8 @@ class Workers:
 
     def new_host_group(self) -> "dist.ProcessGroup":
         """A fresh gloo group of all workers. All must call this together."""
-        return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=self.timeout))
+        with threads_that_take_turns():
+            return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=self.timeout))
 
     def exchange(self, call: str, value: T) -> list[T]:
         """Every worker's value, by rank. `call` says, in words for the user, where in the program all should be."""

@@ -1,9 +1,11 @@
 """What workers tell each other. Every message names the call that sent it, so two calls never read each other's."""
 
+import os
 import pickle
 import struct
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -74,6 +76,24 @@ def wait(work: Any) -> None:
             "this worker lost the others: one of them failed (its error is the cause), was killed, or did not make "
             f"the same engine calls before the timeout. The connection said: {error}"
         ) from None
+
+
+@contextmanager
+def threads_that_take_turns() -> Iterator[None]:
+    """Threads that start in this block do not preempt others when they wake up.
+
+    gloo's would interrupt the holder of a lock and then spin on it, which triples a message's time on busy cores.
+    """
+    is_changed = False
+    with suppress(AttributeError, OSError):  # Only Linux has this, and a sandbox may forbid it.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            is_changed = True
+    try:
+        yield
+    finally:
+        if is_changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _start_gather(group: "dist.ProcessGroup", own: bytes, size: int) -> tuple[torch.Tensor, Any]:
