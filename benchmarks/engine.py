@@ -153,7 +153,7 @@ def sharded_on_workers(peer, names):
         loops = {peer: BY_HAND[peer](job), names[0]: WAYS[names[0]](job)}
         ours = replace(job, optimizer=samestep.optim.AdamW)  # With bitwise, "fsdp" refuses torch's fused one.
         loops |= {f"{name}, its own AdamW": WAYS[name](ours) for name in names}
-        times.append(timed(loops, rounds=40, steps=1))
+        times.append(timed(loops, rounds=24, steps=1))
     return times
 
 

@@ -147,9 +147,9 @@ def test_buckets_hold_each_gradient_once_and_only_those_of_one_kind(accum_dtype,
         for bucket in buckets:
             assert len({(sums[index], plan.entries[index].owned is None) for index in bucket}) == 1
             size = sum(plan.entries[index].elements * sums[index].itemsize for index in bucket)
-            assert len(bucket) == 1 or size <= (limit or 2**20)
+            assert len(bucket) == 1 or size <= (limit or 2**21)
 
 
-@pytest.mark.parametrize(("tensors", "buckets"), [(8, 1), (128, 16), (2048, 32), (12800, 64)])
-def test_a_bucket_is_a_thirty_second_of_the_gradients_between_1_and_25_mib(tensors, buckets):
+@pytest.mark.parametrize(("tensors", "buckets"), [(8, 1), (128, 8), (2048, 32), (12800, 64)])
+def test_a_bucket_is_a_thirty_second_of_the_gradients_between_2_and_25_mib(tensors, buckets):
     assert len(planned([(2**15,)] * tensors, 4).buckets(range(tensors))) == buckets

@@ -51,10 +51,15 @@ class Bucket:
         self.position = workers.rank if self.has_owners else 0
         # An owner receives its part from every worker at once, which must not take many times the bucket's memory.
         self.is_balanced = self.has_owners and max(self.sizes) * workers.world_size <= 2 * sum(self.sizes)
+        starts = [run.start for runs in self._parts for run in runs]
+        self._is_one_tensor = len(indices) == 1 and starts == sorted(starts)
+        """Whether a tensor's own memory is the flat one, so that nothing need be copied."""
 
     def pack(self, wholes: dict[int, Tensor | None], length: int) -> Tensor:
         """Gradients as a flat tensor of this length. What is missing is −0, whose addition changes no bit."""
         flats = {index: self._flat(index, whole) for index, whole in wholes.items() if whole is not None}
+        if self._is_one_tensor and flats and length == sum(self.sizes) and flats[self.indices[0]].dtype == self.dtype:
+            return flats[self.indices[0]]
         packed = torch.empty(length, dtype=self.dtype, device=self.device)
         if len(flats) < len(self.indices) or length > sum(self.sizes):
             (torch.view_as_real(packed) if packed.is_complex() else packed).fill_(-0.0)
@@ -81,8 +86,14 @@ class Bucket:
         """Starts to give every worker each owner's rows of these tensors, which are laid out as the parameters are."""
         flats = {index: whole.as_strided((whole.numel(),), (1,)) for index, whole in wholes.items()}
         like = flats[self.indices[0]]
-        own = torch.cat([like[:0], *(_cut(flats[run.parameter], run) for run in self._parts[self.position])])
-        packed, works = _start_gather(own, self.sizes, self.is_balanced, self._workers)
+        own = [like[:0], *(_cut(flats[run.parameter], run) for run in self._parts[self.position])]
+        if self._is_one_tensor:
+            torch.autograd.graph.increment_version(like)
+            if sum(map(bool, self.sizes)) <= 2:
+                return Sharing(_start_broadcasts(like, self.sizes, self._workers), [])
+            return Sharing(_start_gather(torch.cat(own), like, self.sizes, self.is_balanced, self._workers), [])
+        packed = like.new_empty(sum(self.sizes))
+        works = _start_gather(torch.cat(own), packed, self.sizes, self.is_balanced, self._workers)
         skipped = set(self._parts[self.position])
         pairs = [(_cut(flats[run.parameter], run), view) for run, view in self._views(packed) if run not in skipped]
         return Sharing(works, pairs)
@@ -136,6 +147,7 @@ class Reduction:
         start: int = 0,
     ) -> None:
         self.bucket, self._workers, self._start = bucket, workers, start
+        self._in_a_tree = counts is not None
         self._counts = counts or (1,) * workers.world_size
         self._received: Tensor | None = None
         group, size = workers.group_for(bucket.device), sum(bucket.sizes)
@@ -162,14 +174,16 @@ class Reduction:
             wait(work)
         if self._received is None:
             return [(self._own(self._sent), 1)]
+        if not self._in_a_tree:
+            return [(self._received.sum(0), 1)]
         tree = joined(Tensor.add_, self._counts, self._received.unbind(), self._start)
         sums = [(tree.root(), 1)] if whole_tree else list(zip(tree.values, tree.sizes, strict=True))
         if self.bucket.is_balanced:
             return [(total.clone(), size) for total, size in sums]
         gathered = []
         for total, size in sums:
-            packed, (work,) = _start_gather(total, self._slices, True, self._workers)
-            wait(work)
+            packed = total.new_empty(sum(self._slices))
+            wait(*_start_gather(total, packed, self._slices, True, self._workers))
             gathered.append((self._own(packed), size))
         return gathered
 
@@ -202,15 +216,20 @@ class Reduction:
         return own.clone() if self.bucket.has_owners else own
 
 
-def _start_gather(own: Tensor, sizes: Sequence[int], is_balanced: bool, workers: Workers) -> tuple[Tensor, list[Any]]:
-    """Starts to put all workers' flat tensors, which have these sizes, end to end."""
-    packed, group = own.new_empty(sum(sizes)), workers.group_for(own.device)
-    lengths = [size * own.itemsize for size in sizes]
+def _start_gather(own: Tensor, packed: Tensor, sizes: Sequence[int], is_balanced: bool, workers: Workers) -> list[Any]:
+    """Starts to put all workers' flat tensors, which have these sizes, end to end in `packed`."""
+    group, lengths = workers.group_for(own.device), [size * own.itemsize for size in sizes]
     parts, sent = list(as_bytes(packed).split(lengths)), as_bytes(own)
     if len(set(sizes)) == 1:
-        return packed, [dist.all_gather(parts, sent, group=group, async_op=True)]
+        return [dist.all_gather(parts, sent, group=group, async_op=True)]
     if is_balanced:
         copies, each = sent.repeat(len(sizes)), [len(sent)] * len(sizes)
-        return packed, [dist.all_to_all_single(as_bytes(packed), copies, lengths, each, group=group, async_op=True)]
+        return [dist.all_to_all_single(as_bytes(packed), copies, lengths, each, group=group, async_op=True)]
     parts[workers.rank].copy_(sent)
-    return packed, [dist.broadcast(p, src=rank, group=group, async_op=True) for rank, p in enumerate(parts) if len(p)]
+    return _start_broadcasts(packed, sizes, workers)
+
+
+def _start_broadcasts(packed: Tensor, sizes: Sequence[int], workers: Workers) -> list[Any]:
+    """Starts to send each worker's part of `packed` from where it lies."""
+    parts, group = enumerate(map(as_bytes, packed.split(list(sizes)))), workers.group_for(packed.device)
+    return [dist.broadcast(part, src=rank, group=group, async_op=True) for rank, part in parts if len(part)]

@@ -25,6 +25,9 @@ def in_buckets(items: Iterable[tuple[T, Hashable, int]], limit: int) -> list[lis
     buckets: list[tuple[int, list[T]]] = []
     filling: dict[Hashable, tuple[int, list[T], int]] = {}
     for position, (item, kind, size) in enumerate(items):
+        if size > limit:
+            buckets.append((position, [item]))
+            continue
         last, bucket, used = filling.get(kind, (0, [], 0))
         if bucket and used + size > limit:
             buckets.append((last, bucket))
