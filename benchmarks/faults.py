@@ -2,15 +2,23 @@
 
 python benchmarks/faults.py kills [--kills 100] [--seed 0]
 python benchmarks/faults.py cost [--parameters 100]      # millions; also measured at a tenth of that
+python benchmarks/faults.py lost [--kills 100] [--way ddp]   # one worker is killed, with every=1000
+python benchmarks/faults.py twice [--kills 100] [--way ddp]  # and the others in their last save
+python benchmarks/faults.py ray                          # one worker is killed under Ray Train
+python benchmarks/faults.py hosts [--fault frozen]       # one host of three is killed, cut off or frozen
+python benchmarks/faults.py s3 [--kills 100]             # the kills, and what a resume reads, on an S3 server
+python benchmarks/faults.py overhead                     # of last saves and heartbeats, with nothing failing
 """
 
 import argparse
 import contextlib
 import hashlib
+import itertools
 import multiprocessing
 import os
 import pickle
 import random
+import re
 import resource
 import signal
 import statistics
@@ -28,6 +36,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import samestep
 from samestep.optim import AdamW
+from samestep.workers.launch import _listen
 
 STEPS = 48
 KILLS_PER_RUN = 4
@@ -36,18 +45,22 @@ KILLS_PER_RUN = 4
 def fork_server():
     """Starts processes from a server that has imported torch already, which saves seconds on each."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "llvmlite.binding", "samestep.engine"])
+    modules = ["torch._dynamo", "torch.distributed.fsdp", "llvmlite.binding", "samestep.engine", "s3fs"]
+    context.set_forkserver_preload(modules)
     return context
 
 
 class Crew:
-    """Worker processes that run `fn(*args, **options)`, in a process group of the system's, with no supervisor."""
+    """Worker processes that run `fn(*args, **options)`, each in a process group of the system's.
+
+    Nothing supervises them. Their store is in this process, as it would be in torchrun's.
+    """
 
     def __init__(self, scratch, workers, fn, *args, **options):
         self.scratch = Path(tempfile.mkdtemp(dir=scratch))
-        self.processes = []
+        self.processes, self.store = [], _listen("127.0.0.1", None)
         for rank in range(workers):
-            job = (self.scratch, rank, workers, fn, args, options)
+            job = (self.scratch, self.store.port, rank, workers, fn, args, options)
             self.processes.append(fork_server().Process(target=_work, args=job))
             self.processes[-1].start()
 
@@ -79,24 +92,29 @@ class Crew:
         file = self.scratch / f"log-{rank}"
         return file.read_text() if file.exists() else ""
 
-    def result(self):
+    def result(self, seconds=120):
         """What the main worker returned."""
-        if any(code != 0 for code in self.wait()):
+        if any(code != 0 for code in self.wait(seconds)):
             raise RuntimeError("\n".join(self.output(rank) for rank in range(len(self.processes))))
         return pickle.loads((self.scratch / "result-0").read_bytes())
 
 
-def _work(scratch, rank, workers, fn, args, options):
+def _work(scratch, port, rank, workers, fn, args, options):
     os.setpgid(0, 0)
     with (scratch / f"log-{rank}").open("wb") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", OMP_NUM_THREADS="1")
+    os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", AWS_EC2_METADATA_DISABLED="true")
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)
     if workers > 1:
-        dist.init_process_group("gloo", init_method=f"file://{scratch}/store", rank=rank, world_size=workers)
-    (scratch / f"result-{rank}").write_bytes(pickle.dumps(fn(*args, **options)))
+        dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=workers)
+    try:
+        (scratch / f"result-{rank}").write_bytes(pickle.dumps(fn(*args, **options)))
+    except Exception:
+        sys.excepthook(*sys.exc_info())  # As in a script, which multiprocessing would not do.
+        sys.exit(1)
     if workers > 1:
         dist.barrier()
 
@@ -126,9 +144,20 @@ def digest(value):
     return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
-def train(directory, *, strategy="ddp", options=None, steps=STEPS, every=2, loader_processes=0, during_step=None):
+def train(
+    directory,
+    *,
+    strategy="ddp",
+    options=None,
+    steps=STEPS,
+    every=2,
+    loader_processes=0,
+    during_step=None,
+    storage=None,
+    **engine_options,
+):
     """A run with everything that a resume can get wrong. Returns the step it began at and a hash of its final state."""
-    engine = samestep.Engine(seed=0, bitwise=True, strategy=strategy, device="cpu")
+    engine = samestep.Engine(seed=0, bitwise=True, strategy=strategy, device="cpu", **engine_options)
     layers = [nn.Conv2d(1, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Flatten(), nn.Dropout(0.2), nn.Linear(216, 301)]
     model = engine.prepare_model(nn.Sequential(*layers, nn.ReLU(), nn.Linear(301, 5)), strategy_kwargs=options)
     optimizer = engine.prepare_optimizer(AdamW(model.parameters(), lr=1e-2, state_dtype={"exp_avg": torch.int8}))
@@ -136,7 +165,9 @@ def train(directory, *, strategy="ddp", options=None, steps=STEPS, every=2, load
     loader = DataLoader(NoisyImages(), batch_size=16, shuffle=True, num_workers=loader_processes)
     loader = engine.prepare_data_loader(loader, micro_batch_size=4)
     log = {"losses": []}
-    first = engine.checkpoint(directory, every=every, extra={"scheduler": scheduler, "log": log})
+    first = engine.checkpoint(
+        directory, every=every, extra={"scheduler": scheduler, "log": log}, storage_options=storage
+    )
     for step in engine.steps(loader, max_steps=steps, progress=False):
         for x, y in step:
             engine.backward(nn.functional.cross_entropy(model(x), y))
@@ -150,8 +181,30 @@ def train(directory, *, strategy="ddp", options=None, steps=STEPS, every=2, load
     )
 
 
-def newest(directory):
-    return max((int(path.name[5:]) for path in directory.glob("step-????????")), default=0)
+class Disk:
+    """What `kills` asks of a bucket, for a local directory."""
+
+    options = None
+
+    def __init__(self, scratch):
+        self.scratch = scratch
+
+    def new_run(self):
+        return tempfile.mkdtemp(dir=self.scratch)
+
+    @staticmethod
+    def files(directory):
+        return [f"{Path(folder).name}/{name}" for folder, _, names in os.walk(directory) for name in names]
+
+
+def newest(directory, place=Disk):
+    """The latest step that has a manifest."""
+    matches = (re.fullmatch(r"step-(\d{8})/manifest.json", name) for name in place.files(directory))
+    return max((int(match[1]) for match in matches if match), default=0)
+
+
+def saves_under_way(directory, place):
+    return {name for name in place.files(directory) if re.match(r"step-\d+/.samestep-partial-save", name)}
 
 
 def draw_strategy(rng):
@@ -159,19 +212,19 @@ def draw_strategy(rng):
     return {"strategy": strategy, "options": {"shard_gradients": rng.random() < 0.5} if strategy == "zero" else None}
 
 
-def kill_at_random(scratch, directory, rng):
+def kill_at_random(scratch, place, directory, steps, rng):
     """Start the run on some workers and kill -9 one or all. Says what the kill hit, or None if the run had ended."""
-    workers, before = rng.randint(1, 4), newest(directory)
-    unfinished = set(directory.glob(".samestep-partial-*/*"))
+    workers, before = rng.randint(1, 4), newest(directory, place)
+    unfinished = saves_under_way(directory, place)
     victims = [rng.randrange(workers)] if rng.random() < 0.5 else range(workers)
     way = draw_strategy(rng)
-    with Crew(scratch, workers, train, directory, **way) as crew:
+    with Crew(scratch, workers, train, directory, steps=steps, storage=place.options, **way) as crew:
         if rng.random() < 0.15:  # While starting or resuming. A lone survivor would wait for its peer to join.
             victims, delay = range(workers), rng.uniform(0, 0.2 * workers)
         else:
             target, delay = before + rng.randint(1, 8), rng.uniform(0, 0.03 * workers)
-            while crew.running() and newest(directory) < target:
-                time.sleep(0.001)
+            while crew.running() and newest(directory, place) < target:
+                time.sleep(0.005)
         time.sleep(delay)
         crew.send(signal.SIGKILL, victims)
         codes = crew.wait(30)
@@ -180,27 +233,40 @@ def kill_at_random(scratch, directory, rng):
         if -signal.SIGKILL not in codes:
             crew.result()
             return None
-    moment = "between saves" if newest(directory) > before else "before a first save"
-    if set(directory.glob(".samestep-partial-*/*")) - unfinished:
+    moment = "between saves" if newest(directory, place) > before else "before a first save"
+    if saves_under_way(directory, place) - unfinished:
         moment = "in the middle of a save"
     return ("all workers" if len(victims) == workers else "one of several workers"), moment, f"under {way['strategy']}"
 
 
-def kills(count, seed, scratch):
+def kills(count, seed, scratch, bucket=None, steps=STEPS):
     """Tallies of `count` kills, and of how the runs that suffered them ended."""
-    rng, tally = random.Random(seed), Counter()
-    _, expected = Crew(scratch, 1, train, scratch / "unbroken").result()
+    rng, tally, place = random.Random(seed), Counter(), bucket or Disk(scratch)
+    _, expected = Crew(scratch, 1, train, scratch / "unbroken", steps=steps).result()
     while tally["kills"] < count:
-        directory = Path(tempfile.mkdtemp(dir=scratch))
+        directory = place.new_run()
         for _ in range(min(KILLS_PER_RUN, count - tally["kills"])):
-            if hit := kill_at_random(scratch, directory, rng):
+            if hit := kill_at_random(scratch, place, directory, steps, rng):
                 tally.update(["kills", *hit])
-        saved = newest(directory)
-        first, found = Crew(scratch, rng.randint(1, 4), train, directory, **draw_strategy(rng)).result()
+        saved = newest(directory, place)
+        first, found = Crew(
+            scratch, rng.randint(1, 4), train, directory, steps=steps, storage=place.options, **draw_strategy(rng)
+        ).result()
         tally["runs"] += 1
-        tally["runs lost or set back"] += first != saved or any(directory.glob("*.damaged*"))
+        tally["runs lost or set back"] += first != saved or any(".damaged" in name for name in place.files(directory))
         tally["runs bit-identical to the unbroken one"] += found == expected
     return tally
+
+
+def times_read(scratch, bucket, workers, **way):
+    """How often a resume on `workers` reads the bytes that two workers saved: the most, and the mean."""
+    run = bucket.new_run()
+    _, saved = Crew(scratch, 2, train, run, steps=2, strategy="zero", storage=bucket.options).result()
+    bucket.reads.clear()
+    if Crew(scratch, workers, train, run, steps=2, storage=bucket.options, **way).result() != (2, saved):
+        raise RuntimeError("the resume has not brought back what was saved")
+    counts = np.concatenate(list(bucket.times_read(f"{run}/step-00000002").values()))
+    return counts.max(), counts.mean()
 
 
 def peak_bytes():
@@ -268,25 +334,98 @@ def cost(millions, scratch):
     return m["pause"] <= m["torch.save"] / 3
 
 
+def shown(tally):
+    """Prints a tally of kills, and says whether every run ended well."""
+    for name, number in sorted(tally.items()):
+        print(f"{number:4}  {name}", flush=True)
+    return tally["runs bit-identical to the unbroken one"] == tally["runs"] and not tally["runs lost or set back"]
+
+
+def lost_part(args, scratch, twice=False):
+    from benchmarks.lost_workers import WAYS, lost_steps
+
+    met = True
+    for way in (each for each in WAYS if each.startswith(args.way)):
+        print(f"under {way}")
+        tally = lost_steps(args.kills, way, args.seed, scratch, twice)
+        met &= shown(tally) and (twice or tally["kills that lost no finished step"] >= 0.95 * args.kills)
+    return met
+
+
+def ray_part(args, scratch):
+    from benchmarks.lost_workers import under_ray
+    from tests.ray_cluster import local_ray
+
+    with local_ray():
+        first, is_same = under_ray(scratch)
+    print(f"under Ray: killed after 5 steps, resumed at step {first}, {'the same' if is_same else 'OTHER'} bits")
+    return first == 5 and is_same
+
+
+def hosts_part(args, scratch, warn_after=5, dead_after=10):
+    from benchmarks import hosts
+
+    if not hosts.can_be_made():
+        sys.exit("the hosts need Linux, the ip and unshare commands, and leave to make network namespaces")
+    met, (_, expected) = True, Crew(scratch, 1, train, scratch / "unbroken", steps=hosts.STEPS).result()
+    print("| Host of | Fault | Named after | As | Steps lost | Ended after | Bits |\n" + "|---" * 7 + "|")
+    for fault, victim in itertools.product([args.fault] if args.fault else hosts.FAULTS, (0, 2)):
+        m = hosts.suffer(Path(tempfile.mkdtemp(dir=scratch)), fault, victim, warn_after, dead_after)
+        print(
+            f"| worker {victim} | {fault} | {m['named after']:.1f} s | {m['as']} "
+            f"| {hosts.FAULTY_STEP - m['resumed at']} | {m['ended after']:.0f} s "
+            f"| {'the same' if m['state'] == expected else 'OTHER'} |",
+            flush=True,
+        )
+        met &= m["state"] == expected and m["named after"] <= warn_after + 15
+    return met
+
+
+def s3_part(args, scratch):
+    from benchmarks.bucket import Bucket
+
+    with Bucket() as bucket:
+        met = shown(kills(args.kills, args.seed, scratch, bucket))
+        print("| Resumed on | Reads of the most read byte | Of the mean byte |\n|---|---|---|")
+        for workers, way in ((1, {}), (3, {}), (4, {"strategy": "zero"}), (4, {"strategy": "fsdp", "replicas": 2})):
+            most, mean = times_read(scratch, bucket, workers, **way)
+            print(f"| {workers}, {', '.join(map(str, way.values())) or 'ddp'} | {most} | {mean:.2f} |")
+            met &= most <= 2
+    return met
+
+
+def overhead_part(args, scratch):
+    from benchmarks.lost_workers import overhead
+
+    return overhead(scratch)
+
+
+PARTS = {
+    "kills": lambda args, scratch: shown(kills(args.kills, args.seed, scratch)),
+    "cost": lambda args, scratch: cost(args.parameters, scratch),
+    "lost": lost_part,
+    "twice": lambda args, scratch: lost_part(args, scratch, twice=True),
+    "ray": ray_part,
+    "hosts": hosts_part,
+    "s3": s3_part,
+    "overhead": overhead_part,
+}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["kills", "cost"], nargs="?", help="by default, both")
+    parser.add_argument("part", choices=PARTS, nargs="?", help="by default, all")
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--parameters", type=int, default=100, help="in millions, at least 10")
+    parser.add_argument("--way", choices=["ddp", "fsdp"], default="", help="by default, both")
+    parser.add_argument("--fault", choices=["killed", "cut off", "frozen"], help="by default, each")
     parser.add_argument("--scratch", help="a directory on the disk to measure")
-    args = parser.parse_args()
-    met = True
-    with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
-        if args.part != "cost":
-            tally = kills(args.kills, args.seed, Path(scratch))
-            for name, number in sorted(tally.items()):
-                print(f"{number:4}  {name}")
-            met = (
-                tally["runs bit-identical to the unbroken one"] == tally["runs"] and not tally["runs lost or set back"]
-            )
-        if args.part != "kills":
-            met &= cost(args.parameters, Path(scratch))
+    args, met = parser.parse_args(), True
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    for part in [args.part] if args.part else PARTS:
+        with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
+            met &= bool(PARTS[part](args, Path(scratch)))
     return 0 if met else 1
 
 

@@ -11,6 +11,7 @@ from multiprocessing.connection import wait
 import psutil
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from benchmarks.faults import fork_server
 from tests import recorder
@@ -36,6 +37,7 @@ def serve(rank, connection, environment):
             if group != joined:
                 if dist.is_initialized():
                     dist.destroy_process_group()
+                    _clear_sharding_prop_cache()  # It would hand out meshes of groups that are gone.
                     gc.collect()
                 if world_size > 1:
                     dist.init_process_group("gloo", init_method=f"file://{group}", rank=rank, world_size=world_size)

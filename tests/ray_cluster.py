@@ -1,6 +1,7 @@
 """A local Ray cluster that talks on loopback only."""
 
 import atexit
+import contextlib
 import functools
 import os
 import shutil
@@ -24,6 +25,12 @@ def scratch_home():
 
 @pytest.fixture(scope="module")
 def ray_cluster():
+    with local_ray() as ray:
+        yield ray
+
+
+@contextlib.contextmanager
+def local_ray():
     """The `ray` module, started with room for two workers that can import `tests` and `benchmarks`."""
     assert "ray" not in sys.modules or not sys.modules["ray"]._private.ray_constants.ENABLE_RAY_CLUSTER, (
         "Ray was imported before this fixture could confine it to loopback: import it inside the test"

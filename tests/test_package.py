@@ -61,7 +61,7 @@ def test_imports_point_one_way():
 
 
 PUBLIC = {
-    samestep: "EMA Engine Step StepResult launch optim",
+    samestep: "EMA Engine PerWorker Step StepResult launch optim",
     samestep.optim: "SGD Adam AdamW RMSprop LAMB Shampoo Muon OptimizerModule wrap add_arguments from_arguments build "
     "register",
     samestep.train: "get_device get_devices prepare_model prepare_data_loader accelerate prepare_optimizer backward "

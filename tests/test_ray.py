@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from benchmarks.faults import NoisyImages, train
+from benchmarks.lost_workers import under_ray
 from samestep.checkpoint.format import Reader
 from tests.ray_cluster import ray_cluster  # noqa: F401
 
@@ -55,6 +56,10 @@ def test_a_killed_worker_is_recovered_from_rays_storage(ray_cluster, pool, tmp_p
     reader = Reader(Path(result.checkpoint.path))
     reader.verify(reader.tensors)
     assert reader.manifest["step"] == 10
+
+
+def test_a_killed_worker_costs_no_finished_step(ray_cluster, tmp_path):  # noqa: F811
+    assert under_ray(tmp_path) == (5, True)
 
 
 def ray_script(module):

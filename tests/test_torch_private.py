@@ -150,6 +150,11 @@ def test_kinds_of_layers_and_buffers():
     layer = nn.BatchNorm1d(1)
     layer.register_buffer("cache", torch.ones(1), persistent=False)
     assert [private.is_saved_buffer(layer, name) for name in ("running_mean", "cache")] == [True, False]
+    assert list(vars(layer)[private.PARAMETERS]) == ["weight", "bias"]
+    assert vars(layer)[private.BUFFERS]["cache"] is layer.cache
+    assert vars(nn.Sequential(layer))[private.SUBMODULES] == {"0": layer}
+    layer.register_state_dict_pre_hook(print)
+    assert list(vars(layer)[private.STATE_DICT_PRE_HOOKS].values()) == [print]
 
 
 def test_an_optimizers_hooks():
@@ -231,7 +236,7 @@ def test_every_name_in_the_module_is_tested_here():
 
 
 # Python's own, and the endings of keys in a `state_dict`.
-NOT_TORCHS = {"_asdict", "_replace", "_fields", "_exit", "_option_string_actions", "_py_warnings"}
+NOT_TORCHS = {"_asdict", "_replace", "_fields", "_exit", "_current_frames", "_option_string_actions", "_py_warnings"}
 NOT_TORCHS |= {"_init_weights", "_keys_to_ignore_on_load_unexpected"}  # transformers'
 NOT_TORCHS |= {"_at", "_upper", "_extra_state", "_rest", "_root", "_scale"}
 

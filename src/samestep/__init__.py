@@ -1,6 +1,7 @@
 """The same training step on one worker or many and across a crash, with optimizers at memory speed."""
 
 from samestep import optim
+from samestep.checkpoint import PerWorker
 from samestep.engine import Engine
 from samestep.training.ema import EMA
 from samestep.training.result import StepResult
@@ -8,4 +9,4 @@ from samestep.training.step import Step
 from samestep.workers.launch import launch
 
 __version__ = "0.2.0"
-__all__ = ["EMA", "Engine", "Step", "StepResult", "launch", "optim"]
+__all__ = ["EMA", "Engine", "PerWorker", "Step", "StepResult", "launch", "optim"]

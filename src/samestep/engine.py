@@ -4,6 +4,7 @@ import copy
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -16,7 +17,7 @@ from tqdm import tqdm
 
 from samestep import checkpoint
 from samestep.checkpoint.layout import plain_key
-from samestep.checkpoint.store import StrPath
+from samestep.checkpoint.storage import StrPath
 from samestep.data.held import NoData
 from samestep.data.loader import Loader, choose_cutter
 from samestep.data.seeds import Generators, make_deterministic
@@ -39,7 +40,7 @@ from samestep.training.loop import Limits, Loop
 from samestep.training.machine import Members, StepMachine
 from samestep.training.master_bits import MasterBits
 from samestep.training.models import Preparation, check_model, check_unchanged, prepare_model, target_device
-from samestep.training.optimizers import Prepared, check_optimizer
+from samestep.training.optimizers import Prepared, check_optimizer, updates_begun
 from samestep.training.profile import Stopwatch
 from samestep.training.registry import Registry
 from samestep.training.result import StepResult
@@ -48,6 +49,8 @@ from samestep.weights.empty import empty_weights
 from samestep.weights.export import export
 from samestep.weights.layout import stored_layout
 from samestep.workers import Workers, metrics
+from samestep.workers.losses import noticing_loss
+from samestep.workers.watch import Patience, keep_watch
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
 OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
@@ -70,6 +73,10 @@ class Engine:
         accum_dtype: the type in which gradients are summed; by default each parameter's own.
         backend: of the process group; by default NCCL on GPUs and gloo otherwise.
         timeout: how many seconds a worker waits for the others.
+        warn_after: after this many seconds of waiting, say which workers are late, and whether they are slow, frozen or
+            unreachable. `None` says nothing.
+        dead_after: a worker that has been frozen or unreachable for this many seconds counts as dead: the others make
+            a last save and exit, for the launcher to restart them. A slow one is waited for, up to `timeout`.
         check_every: workers compare their weights, buffers and optimizer state after steps 1, 2, 4, 8, ..., every this
             many, and before each save. `None` turns that off.
         replicas: under `"fsdp"`, how many copies of the model there are, each sharded over its share of the workers.
@@ -95,6 +102,8 @@ class Engine:
         accum_dtype: torch.dtype | None = None,
         backend: str | None = None,
         timeout: float | None = None,
+        warn_after: float | None = 60,
+        dead_after: float | None = None,
         check_every: int | None = 100,
         replicas: int = 1,
     ) -> None:
@@ -103,7 +112,9 @@ class Engine:
         if type(replicas) is not int or replicas < 1 or (replicas > 1 and strategy != "fsdp"):
             raise ValueError(f"replicas={replicas!r} must be a whole number, at least 1, and needs strategy='fsdp'")
         strategy_class = choose_strategy(strategy, accum_dtype, bitwise)
+        patience = Patience(warn_after, dead_after)
         workers = self._workers = Workers.join(device, backend, timeout)
+        keep_watch(workers, patience)
         self.rank, self.local_rank, self.world_size = workers.rank, workers.local_rank, workers.world_size
         self.is_main, self.device, self.devices = workers.is_main, workers.device, list(workers.devices)
         numbers_on = self.device if has_streams(self.device) else None
@@ -138,6 +149,8 @@ class Engine:
         self._loop = Loop(run, self._machine, members, strategy_.reshard, seed_was_given=seed is not None)
         run.parts |= {"progress": self._loop, "loss_scale": loss_scaler, "reduction": strategy_.gradients}
         run.adopt, run.export_layout = self._machine.refresh, stored_layout
+        run.shards = self.world_size // replicas if strategy_.cuts_weights else 1
+        run.updates_begun = partial(updates_begun, self._machine.optimizers)
         self._loss_scale = loss_scaler
 
     def __repr__(self) -> str:
@@ -170,7 +183,8 @@ class Engine:
             name: tells several models apart in a checkpoint.
             move_to_device: `True`, `False` or a device.
             strategy_kwargs: options of the engine's strategy.
-            weights: a safetensors file, a Hugging Face directory or a checkpoint. Each worker reads only its share.
+            weights: a safetensors file, a Hugging Face directory or a checkpoint, by path or URL. Each worker reads
+                only its share.
             init: a function of one module, as for `model.apply`, that fills the empty parameters which `weights` does
                 not, alike on any number of workers. `True` takes the model's own initialisation.
             save: what checkpoints hold of it. With `"trainable"`, only checksums of the frozen weights that have not
@@ -396,7 +410,8 @@ class Engine:
         `clip_norm` clips all the optimizers' gradients together. If their norm is needed and is not finite, or the
         total weight is 0, all workers skip the update.
         """
-        result = self._machine.step(optimizers, clip_norm)
+        with noticing_loss():
+            result = self._machine.step(optimizers, clip_norm)
         self._loop.after_update()
         return result
 
@@ -463,33 +478,44 @@ class Engine:
         self,
         directory: StrPath,
         *,
-        every: int | None = None,
+        every: int | timedelta | None = None,
         keep: int | None = 3,
         extra: Mapping[str, Any] | None = None,
         overrides: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> int:
         """Resumes from the newest whole checkpoint in `directory`, and returns its step, or 0.
 
         From then on `steps` saves between two steps: every `every`, at its end, and on SIGTERM or Ctrl-C, after which
-        it raises `SystemExit(128 + signal)`. The newest `keep` are kept. `extra` and `overrides` are as in `load`.
+        it raises `SystemExit(128 + signal)`. If a worker dies, the others save the last finished step if they can.
+
+        Args:
+            directory: a path that all workers share, or an fsspec URL such as `"s3://bucket/run"`.
+            every: a number of steps, or a time by the main worker's clock.
+            keep: how many of the newest checkpoints stay.
+            extra: as in `load`.
+            overrides: as in `load`.
+            storage_options: for the URL's file system, such as its endpoint and keys.
         """
         if self._loop.checkpointer is not None or self._loop.is_running():
             raise RuntimeError("call engine.checkpoint once, before engine.steps; engine.save makes further copies")
         self._settle()
         self._machine.allow("checkpoint")
-        checkpointer = checkpoint.Checkpointer(self._run, directory, every, keep, extra)
+        checkpointer = checkpoint.Checkpointer(self._run, directory, every, keep, extra, storage_options)
         checkpointer.resume(overrides)
         self._loop.checkpointer, self._registry.closed = checkpointer, True
         self._machine.train_only_in_steps("engine.checkpoint")
         self._checks.is_saved = True
         return self._loop.steps_done
 
-    def save(self, path: StrPath, *, extra: Mapping[str, Any] | None = None) -> None:
-        """Writes one checkpoint of all that was prepared, and of `extra`, to the directory `path`."""
+    def save(
+        self, path: StrPath, *, extra: Mapping[str, Any] | None = None, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
+        """Writes one checkpoint of all that was prepared, and of `extra`, to the directory or URL `path`."""
         self._settle()
         self._machine.allow("save")
         with self._loop.saving():
-            checkpoint.save(self._run, path, extra)
+            checkpoint.save(self._run, path, extra, storage_options)
 
     def load(
         self,
@@ -498,21 +524,23 @@ class Engine:
         extra: Mapping[str, Any] | None = None,
         overrides: Mapping[str, Any] | None = None,
         models_only: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         """Loads a checkpoint, whichever number of workers and strategy wrote it. If it is refused, nothing changes.
 
         Args:
-            path: a checkpoint's directory.
+            path: a checkpoint's directory or URL.
             extra: named objects with `state_dict` and `load_state_dict`, or plain dicts, to restore in place. The
                 prepared optimizers' schedulers go along by themselves, and `{}` says that nothing else is wanted.
             overrides: replace stored optimizer hyperparameters, as in `{"lr": 1e-4}`.
             models_only: load only weights and buffers.
+            storage_options: as in `checkpoint`.
         """
         if self._loop.is_running() and not models_only:
             raise RuntimeError("engine.load would move the running steps loop: leave it with step.stop() first")
         self._settle()
         self._machine.allow("load")
-        checkpoint.load(self._run, path, extra, overrides, models_only)
+        checkpoint.load(self._run, path, extra, overrides, models_only, storage_options)
         if not models_only:
             self._machine.restored()
 
@@ -523,6 +551,7 @@ class Engine:
         *,
         dtype: torch.dtype | None = None,
         max_shard_size: int | str = "5GB",
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         """Writes what `from_pretrained` loads: the config and safetensors files, or for a peft model the adapter.
 
@@ -530,13 +559,14 @@ class Engine:
 
         Args:
             model: a prepared model, or a part of one.
-            directory: other files in it, such as a tokenizer's, are left alone.
+            directory: a path or a URL. Other files in it, such as a tokenizer's, are left alone.
             dtype: for floating-point tensors. One that is wider than 16-bit weights gets their master bits.
             max_shard_size: the most bytes of tensors in one file.
+            storage_options: as in `checkpoint`.
         """
         self._settle()
         self._machine.allow("export")
-        export(self._run, model, directory, dtype, max_shard_size, self._master_bits.still_current())
+        export(self._run, model, directory, storage_options, dtype, max_shard_size, self._master_bits.still_current())
 
     def full_state_dict(self, model_or_optimizer: nn.Module | Optimizer) -> dict[str, Any]:
         """The unsharded state, under your own keys, on every worker. Whatever had to be gathered is on the CPU."""

@@ -148,6 +148,12 @@ def forward_hook_count(module: nn.Module) -> int:
     return len(module._forward_pre_hooks) + len(module._forward_hooks)
 
 
+# The dicts among a module's attributes that hold these.
+PARAMETERS = "_parameters"
+BUFFERS = "_buffers"
+SUBMODULES = "_modules"
+STATE_DICT_PRE_HOOKS = "_state_dict_pre_hooks"
+
 INITIALISERS = ("reset_parameters", "_reset_parameters")
 """The methods with which torch's layers give their parameters values."""
 

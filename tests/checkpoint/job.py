@@ -1,5 +1,6 @@
 """A small training script that the checkpoint tests vary."""
 
+import os
 import random
 
 import torch
@@ -100,4 +101,6 @@ def assert_same(found, expected, path="state"):
 
 
 def names(directory):
-    return sorted(path.name for path in directory.iterdir() if path.name != ".samestep-lock")
+    """Without the claim, and the file through which that is being rewritten."""
+    ours = (".samestep-claim-", ".samestep-partial-file-")
+    return sorted(name for name in os.listdir(directory) if not name.startswith(ours))

@@ -1,9 +1,8 @@
-"""Odd paths, odd file systems, and who holds a directory."""
+"""Odd paths and odd file systems."""
 
 import errno
 import os
 import stat
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,9 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from samestep.checkpoint import claim, store
+from samestep.checkpoint import store
 from samestep.checkpoint.format import write_slices
 from samestep.checkpoint.staging import pack, packed_like
+from samestep.checkpoint.storage import Local
 from tests.checkpoint.job import Job, assert_same, names, run
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -58,12 +58,12 @@ def test_a_directory_whose_name_is_not_utf_8_resumes(tmp_path):
     assert_same(run(directory, 6), run(None, 6))
 
 
-@pytest.mark.parametrize("url", [Path("s3://bucket/run"), Path("gs://bucket/run").resolve, "simplecache::s3://b/run"])
-def test_a_url_is_refused_in_any_form(tmp_path, monkeypatch, url):
+@pytest.mark.parametrize("url", [Path("memory://run/1"), Path("memory://run/1").resolve, "simplecache::memory://run"])
+def test_a_url_that_pathlib_has_altered_or_that_has_a_cache_is_refused(tmp_path, monkeypatch, url):
     monkeypatch.chdir(tmp_path)
     engine = Job().engine
     for call in (engine.checkpoint, engine.save, engine.load):
-        with pytest.raises(ValueError, match="not to a URL"):
+        with pytest.raises(ValueError, match=r"give a URL as a string|has a cache"):
             call(url() if callable(url) else url)
     assert not names(tmp_path)
 
@@ -93,69 +93,11 @@ def test_a_mount_without_modes_or_a_directory_sync_holds_a_run(tmp_path, monkeyp
     assert_same(run(tmp_path, 6), run(None, 6))
 
 
-@pytest.mark.parametrize(("owner", "call", "code"), [(Path, "rename", errno.ENOSYS), (os, "fsync", errno.EIO)])
+@pytest.mark.parametrize(("owner", "call", "code"), [(Path, "replace", errno.ENOSYS), (os, "fsync", errno.EIO)])
 def test_a_mount_on_which_a_save_would_fail_is_refused_before_training(tmp_path, monkeypatch, owner, call, code):
     monkeypatch.setattr(owner, call, failing(code))
     with pytest.raises(OSError, match=f"cannot hold checkpoints.*{os.strerror(code)}"):
         Job().resume(tmp_path)
-    assert not names(tmp_path)
-
-
-HOLDER = """
-import os, sys, time
-descriptor = os.open(sys.argv[1], os.O_RDWR | os.O_CREAT)
-os.lockf(descriptor, os.F_TLOCK, 0)
-os.write(descriptor, sys.argv[2].encode())
-print(flush=True)
-time.sleep(float(sys.argv[3]))
-"""
-
-
-@pytest.fixture
-def silent_lock(tmp_path, monkeypatch):
-    """A lock with no heartbeat, as a file server keeps it for a machine that has died."""
-    for name, seconds in (("_PATIENCE_SECONDS", 0.05), ("_LAPSE_SECONDS", 0.7)):
-        monkeypatch.setattr(claim, name, seconds)
-    processes = []
-
-    def hold(machine, seconds=60):
-        command = [sys.executable, "-S", "-c", HOLDER, tmp_path / claim.LOCK_FILE, f"\n{machine}\n", str(seconds)]
-        processes.append(subprocess.Popen(command, stdout=subprocess.PIPE))
-        processes[-1].stdout.readline()
-
-    yield hold
-    for process in processes:
-        process.kill()
-        process.communicate()
-
-
-def test_a_dead_machines_lock_is_waited_out(tmp_path, silent_lock, monkeypatch):
-    monkeypatch.setattr(claim, "_LAPSE_SECONDS", 30)
-    silent_lock("elsewhere", seconds=0.4)
-    assert len(run(tmp_path, 2)["losses"]) == 2
-
-
-def test_a_dead_machines_lock_that_never_ends_is_taken_over(tmp_path, silent_lock):
-    silent_lock("elsewhere")
-    with pytest.warns(UserWarning, match="taking over .* from a run on another machine"):
-        assert len(run(tmp_path, 2)["losses"]) == 2
-
-
-@pytest.mark.parametrize("machine", [claim._machine(), ""], ids=["this-machine", "unnamed"])
-def test_a_silent_lock_whose_holder_may_be_alive_stays(tmp_path, silent_lock, machine):
-    silent_lock(machine)
-    with pytest.raises(RuntimeError, match=r"another run is using.*If its machine has died, delete"):
-        Job().resume(tmp_path)
-
-
-def test_a_run_that_was_taken_for_dead_commits_nothing_more(tmp_path):
-    def after_step(step):
-        if step.index == 0:
-            (tmp_path / claim.LOCK_FILE).unlink()
-            (tmp_path / claim.LOCK_FILE).touch()
-
-    with pytest.raises(RuntimeError, match="another run has taken over"):
-        Job().resume(tmp_path).train(2, after_step)
     assert not names(tmp_path)
 
 
@@ -176,5 +118,5 @@ def test_tensors_staged_in_slabs_are_written_whole(tmp_path):
     buffers = packed_like(tensors, pinned=False)
     for name, tensor in tensors.items():
         buffers[name].copy_(tensor)
-    write_slices(tmp_path / "file", buffers)
+    write_slices(Local(tmp_path / "file"), buffers)
     assert_same(load_file(tmp_path / "file"), tensors)

@@ -53,7 +53,12 @@ def dying_in_a_save(directory, module, function, rank):
 
 @pytest.mark.parametrize(
     ("module", "function", "rank", "survivor"),
-    [("writer", "write_slices", 1, 4), ("writer", "write_manifest", 0, 4), ("store", "publish", 0, 6)],
+    [
+        ("writer", "write_slices", 1, 4),
+        ("writer", "_merge", 0, 4),
+        ("writer", "write_manifest", 0, 6),
+        ("store", "remove_replaced", 0, 6),
+    ],
 )
 def test_a_kill_at_each_stage_of_a_save_loses_nothing(tmp_path, unbroken, module, function, rank, survivor):
     with Crew(tmp_path, 2, dying_in_a_save, tmp_path / "run", module, function, rank) as crew:
@@ -184,12 +189,14 @@ def fail_on_worker_1(rank, index):
         raise ZeroDivisionError("the real cause")
 
 
-def test_an_exception_on_one_worker_stops_the_others_within_seconds(tmp_path):
+def test_an_exception_on_one_worker_stops_the_others_within_seconds_and_is_the_only_traceback(tmp_path):
     with Crew(tmp_path, 3, job, tmp_path / "run", during_step=fail_on_worker_1) as crew:
         crew.processes[1].join(120)
         assert crew.wait(10) == [1, 1, 1]
-    assert crew.output(1).splitlines()[-2] == "ZeroDivisionError: the real cause"  # Then the note on the cut.
-    assert "one of them failed" in crew.output(0)
+    assert crew.output(1).splitlines()[-2].endswith("ZeroDivisionError: the real cause")  # Then the note on the cut.
+    for rank in (0, 2):
+        assert "Traceback" not in crew.output(rank)
+        assert "lost the others: worker 1 (raised ZeroDivisionError: the real cause)" in crew.output(rank)
     assert newest(tmp_path / "run") == 4
 
 

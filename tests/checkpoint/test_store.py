@@ -7,6 +7,7 @@ import shutil
 import threading
 import zlib
 from collections import defaultdict
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from samestep import PerWorker
 from samestep.checkpoint import writer
 from samestep.checkpoint.format import Reader
 from samestep.checkpoint.regions import DamagedFileError
@@ -24,7 +26,8 @@ from tests.released.rounding import rounding_as_released
 
 
 def contents(directory):
-    return {file.relative_to(directory): file.read_bytes() for file in directory.rglob("*") if file.is_file()}
+    files = (file for file in directory.rglob("*") if file.is_file() and not file.name.startswith(".samestep-claim-"))
+    return {file.relative_to(directory): file.read_bytes() for file in files}
 
 
 @pytest.mark.parametrize("name", ["my runs/модель [1]", "~/run", "."])
@@ -52,7 +55,7 @@ def test_a_checkpoint_holds_its_own_step_while_training_goes_on(tmp_path, monkey
 
     def after_step(step):
         if step.index == 6:
-            assert not list(tmp_path.glob("step-*"))
+            assert not list(tmp_path.glob("step-*/manifest.json"))
             go_on.set()
 
     Job().resume(tmp_path, every=4).train(7, after_step)
@@ -261,6 +264,8 @@ def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
     ("options", "error", "message"),
     [
         ({"every": 0}, ValueError, "every must be"),
+        ({"every": timedelta(0)}, ValueError, "every must be"),
+        ({"extra": {"own": PerWorker(0.5)}}, TypeError, "keep it in a dict"),
         ({"keep": 0}, ValueError, "keep must be"),
         ({"extra": {"best": 0.5}}, TypeError, "keep it in a dict"),
         ({"extra": [{}]}, TypeError, "must name its objects"),
@@ -274,8 +279,6 @@ def test_bad_arguments_are_refused_before_training(tmp_path, options, error, mes
 
 
 def test_paths_that_hold_no_checkpoint_are_refused(tmp_path):
-    with pytest.raises(ValueError, match="not to a URL"):
-        Job().resume("s3://bucket/run")
     with pytest.raises(FileNotFoundError, match="does not exist"):
         Job().engine.load(tmp_path / "absent")
     torch.save({}, tmp_path / "model.pt")

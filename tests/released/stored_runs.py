@@ -157,5 +157,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         write([name for name, run in RUNS.items() if run.workers == 1], Path(scratch))
         samestep.launch(write, [name for name, run in RUNS.items() if run.workers == 2], Path(scratch), workers=2)
-    for lock in STORED.glob("*/.samestep-lock"):
+    for lock in STORED.glob("*/.samestep-*"):
         lock.unlink()

@@ -13,6 +13,7 @@ from samestep.checkpoint.averages import capture_average
 from samestep.checkpoint.in_place import sharing
 from samestep.checkpoint.layout import identity, local_rows, parameter_names, plain_key
 from samestep.checkpoint.model_state import model_state, unlisted
+from samestep.checkpoint.per_worker import PerWorker
 from samestep.checkpoint.run import Run, plain_dicts, state_of
 from samestep.checkpoint.tree import encode
 from samestep.tensors import is_dtensor, row_count
@@ -138,7 +139,7 @@ def capture(run: Run, extra: dict[str, Any], *, between_steps: bool = False) -> 
         if isinstance(item, nn.Module):
             add_model("extra", name, item, 0)
         else:
-            section, path, writer = place("extra", name, separate, 0)
+            section, path, writer = place("extra", name, separate or isinstance(item, PerWorker), 0)
             section[name] = encode(state_of(item), path, partial(snapshot.add, writer=writer))
     snapshot.changes = run.changes.state_dict(between_steps=between_steps)
     shared = sharing(plain_dicts(extra), run.shared_in_extra)

@@ -88,6 +88,12 @@ class Changes:
         self._changed_once: set[Setting] = set()
         self._resumed: _Resumed | None = None
 
+    def seen_in(self, run: "Run") -> "Changes":
+        """The same history, for copies of the run's models and optimizers."""
+        other = copy.copy(self)
+        other._run, other.groups = run, self.groups.seen_in(run)
+        return other
+
     def begin(self) -> None:
         """A backward pass starts. Training without `engine.steps` counts as one loop from its first on."""
         if not self._loops or self._left is not None:

@@ -8,6 +8,7 @@ from torch import nn
 from samestep.checkpoint.capture import Snapshot
 from samestep.checkpoint.changes import lost_changes, stored_changes
 from samestep.checkpoint.frozen import record_in
+from samestep.checkpoint.per_worker import PerWorker
 from samestep.checkpoint.rehearsal import rehearse, twin_of
 from samestep.checkpoint.run import Run
 from samestep.checkpoint.settings import keys_in
@@ -30,7 +31,9 @@ def shapes_in(snapshot: Snapshot) -> Shapes:
 
 def _objects(run: Run, extra: Mapping[str, Any]) -> dict[str, Any]:
     models = {f"model {name!r}": model for name, model in run.saved_models.items()}
-    return models | {f"extra[{name!r}]": item for name, item in extra.items()}
+    return models | {
+        f"extra[{name!r}]": each.obj if isinstance(each, PerWorker) else each for name, each in extra.items()
+    }
 
 
 def note_start(run: Run, *, has_resumed: bool) -> None:

@@ -5,6 +5,7 @@ parameters. So the script's groups are held out of the optimizer whenever a resu
 taken a step.
 """
 
+import copy
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -35,6 +36,11 @@ class ParamGroups:
         self._lent: dict[str, int] = {}
         """Where the groups start that are in the optimizer only for this loop, unless it takes a step."""
         self._lent_at_step = 0
+
+    def seen_in(self, run: "Run") -> "ParamGroups":
+        other = copy.copy(self)
+        other._run = run
+        return other
 
     def enter_loop(self, *, is_plain: bool) -> None:
         """Training starts. A plain loop is one without `engine.steps`, whose end is not seen."""

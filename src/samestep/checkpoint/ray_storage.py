@@ -9,7 +9,7 @@ from typing import Any
 
 from samestep.checkpoint import store
 from samestep.checkpoint.format import FORMAT, MANIFEST
-from samestep.checkpoint.writer import Destination, new_token
+from samestep.checkpoint.storage import PARTIAL_PREFIX, Local, Location, new_token, sync
 
 
 def _step_of(checkpoint: Any) -> int | None:
@@ -28,22 +28,30 @@ def _step_of(checkpoint: Any) -> int | None:
     return manifest["step"] if isinstance(manifest, dict) and manifest.get("format") == FORMAT else None
 
 
-def fetch(directory: Path) -> int | None:
-    """The step of Ray's latest checkpoint, if it is one of ours. It is copied to `directory` unless it is there."""
+def fetch(location: Location) -> int | None:
+    """The step of Ray's latest checkpoint, if it is one of ours. It is copied to `location` unless it is there."""
     import ray.train
 
     checkpoint = ray.train.get_checkpoint()
     step = _step_of(checkpoint) if checkpoint else None
     if step is None:
         return None
-    destination = Destination(directory / store.step_name(step), directory, new_token())
-    if not store.is_checkpoint(destination.path):
-        checkpoint.to_directory(destination.partial)
-        destination.publish(read_back=False)
+    directory = Local(Path(location.address))
+    path = directory / store.step_name(step)
+    if not store.is_checkpoint(path):
+        download = directory / f"{PARTIAL_PREFIX}{path.name}-{new_token()}"
+        checkpoint.to_directory(download.path)
+        path.path.mkdir(exist_ok=True)
+        (mark := path / download.name).write([])
+        for name in sorted(download.names(), key=MANIFEST.__eq__):
+            (download / name).path.replace((path / name).path)
+        sync(path.path)
+        mark.delete()
+        download.delete()
     return step
 
 
-def report(path: Path, step: int, is_main: bool, wait_until_written: Callable[[], Any]) -> "Future[None]":
+def report(path: str, step: int, is_main: bool, wait_until_written: Callable[[], Any]) -> "Future[None]":
     """Report the checkpoint that is being written to `path`. Returns a future of its upload.
 
     `ray.train.report` is a barrier that the script may also call, so every worker calls it here, in the training
@@ -73,7 +81,7 @@ def report(path: Path, step: int, is_main: bool, wait_until_written: Callable[[]
     ray.train.report(
         {"step": step},
         checkpoint=ray.train.Checkpoint.from_directory(path),
-        checkpoint_dir_name=f"{path.name}-{new_token()}",
+        checkpoint_dir_name=f"{store.step_name(step)}-{new_token()}",
         checkpoint_upload_mode=ray.train.CheckpointUploadMode.ASYNC,
         delete_local_checkpoint_after_upload=False,
         checkpoint_upload_fn=upload,

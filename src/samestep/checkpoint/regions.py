@@ -8,12 +8,12 @@ import ctypes
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from samestep.checkpoint.storage import Location
 from samestep.tensors import row_count
 
 _BAND_BYTES = 2**22
@@ -47,14 +47,14 @@ class DamagedFileError(ValueError):
     """A file is missing, or does not hold what was written to it."""
 
     @classmethod
-    def at(cls, file: Path, fault: str) -> "DamagedFileError":
+    def at(cls, file: Location, fault: str) -> "DamagedFileError":
         return cls(f"{file} is damaged: {fault}")
 
 
 class Region(NamedTuple):
     """Consecutive rows of a tensor, and the byte of a file at which they start."""
 
-    file: Path
+    file: Location
     start: int
     rows: range
 
@@ -74,10 +74,13 @@ class Stored(NamedTuple):
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
+    def empty(self, rows: range) -> Tensor:
+        return torch.empty((len(rows), *self.shape[1:]) if self.shape else (), dtype=self.dtype, device="cpu")
+
     def read(self, rows: range | None = None) -> Tensor:
         """The tensor, or some of its rows, in host memory of its own."""
         rows = self.rows if rows is None or not self.shape else rows
-        tensor = torch.empty((len(rows), *self.shape[1:]) if self.shape else (), dtype=self.dtype, device="cpu")
+        tensor = self.empty(rows)
         for file, start, held in self.regions if tensor.numel() else ():
             first, stop = max(rows.start, held.start), min(rows.stop, held.stop)
             if first < stop:
@@ -107,28 +110,27 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
-def file_size(file: Path) -> int:
-    try:
-        return file.stat().st_size
-    except FileNotFoundError:
-        raise DamagedFileError.at(file, "it is missing") from None
+def file_size(file: Location) -> int:
+    if (size := file.size()) is None:
+        raise DamagedFileError.at(file, "it is missing")
+    return size
 
 
-def read_range(file: Path, start: int, target: memoryview) -> None:
+def read_range(file: Location, start: int, target: memoryview) -> None:
     """Fills `target` with the file's bytes from `start` on."""
-    with file.open("rb") as stream:
-        stream.seek(start)
-        if stream.readinto(target) != len(target):
-            raise DamagedFileError.at(file, f"it ends before byte {start + len(target):,}")
+    if file.read_into(target, start) != len(target):
+        raise DamagedFileError.at(file, f"it ends before byte {start + len(target):,}")
 
 
-def read_header(file: Path) -> dict[str, Stored]:
+def read_header(file: Location) -> dict[str, Stored]:
     """The tensors of a safetensors file, once it is known that the file is long enough for all."""
     size, prefix = file_size(file), bytearray(8)
-    read_range(file, 0, memoryview(prefix))
+    read_range(file, 0, memoryview(prefix)[:size])
     length = int.from_bytes(prefix, "little")
     if length > _HEADER_BYTES:
         raise DamagedFileError.at(file, "it does not start as a safetensors file does")
+    if size < 8 + length:  # An object store would refuse the range.
+        raise DamagedFileError.at(file, f"it ends before byte {8 + length:,}")
     text = bytearray(length)
     read_range(file, 8, memoryview(text))
     try:
@@ -142,7 +144,7 @@ def read_header(file: Path) -> dict[str, Stored]:
     return tensors
 
 
-def _stored(file: Path, data_start: int, entry: dict[str, Any]) -> Stored:
+def _stored(file: Location, data_start: int, entry: dict[str, Any]) -> Stored:
     shape, (begin, end) = list(entry["shape"]), entry["data_offsets"]
     if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
         raise ValueError("a shape or an offset is not a whole number")

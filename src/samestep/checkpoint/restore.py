@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Collection, Mapping
 from concurrent import futures
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from samestep.checkpoint import store
 from samestep.checkpoint.averages import plan_average_load
 from samestep.checkpoint.changes import lost_changes
+from samestep.checkpoint.fetching import fetch, open_once
 from samestep.checkpoint.format import Reader
 from samestep.checkpoint.in_place import refill_all
 from samestep.checkpoint.layout import read_shard
@@ -25,10 +25,12 @@ from samestep.checkpoint.overrides import (
     not_yet_applied,
     override_state,
 )
+from samestep.checkpoint.per_worker import PerWorker
 from samestep.checkpoint.restore_optimizer import OptimizerLoad
-from samestep.checkpoint.run import Run, checked_extra, mismatch, on_main, plain_dicts, state_of, together
+from samestep.checkpoint.run import Run, checked_extra, chosen_by_main, mismatch, plain_dicts, state_of, together
 from samestep.checkpoint.schedulers import left_out, warning_for, with_schedulers
 from samestep.checkpoint.settings import keys_in
+from samestep.checkpoint.storage import Local, Location, Options, StrPath, location
 from samestep.checkpoint.tree import decode, encode
 from samestep.reporting import listing, warn
 from samestep.tensors import is_dtensor
@@ -38,14 +40,15 @@ from samestep.workers import Workers
 _FREE_SETTINGS = ("world_size", "strategy")
 
 
-def open_checked(workers: Workers, path: Path, *, models_only: bool = False) -> Reader:
+def open_checked(workers: Workers, path: Location, *, models_only: bool = False) -> Reader:
     """Open a checkpoint on every worker, each checking its share of the checksums."""
+    opened = None if isinstance(path, Local) else open_once(workers, path)
 
     def check() -> Reader:
         # The main worker has found it, and another that called it damaged would have it set aside.
-        if not store.becomes_visible(path):
-            raise FileNotFoundError(f"worker {workers.rank} does not see {path}: keep checkpoints on a shared disk")
-        reader = Reader(path)
+        if opened is None and not store.becomes_visible(path):
+            raise FileNotFoundError(f"worker {workers.rank} does not see {path}: use a shared disk or a URL")
+        reader = opened or Reader(path)
         names = [name for name in reader.tensors if not models_only or not name.startswith("optimizers/")]
         reader.meter = Meter(f"checking and loading {path}, on worker 0", shown=workers.is_main)
         reader.verify(names[workers.rank :: workers.world_size])
@@ -122,6 +125,11 @@ class Restore:
         separate = [name for name in manifest["workers"][0].get(section, {}) if name in wanted]
         if section == "parts":
             separate += [name for name in shared if name in wanted and wanted[name].per_worker]
+        elif section == "extra" and self._run.replicated:
+            if unmarked := [name for name in separate if not isinstance(wanted[name], PerWorker)]:
+                raise ValueError(f"each of its workers has its own {listing(unmarked)}: wrap it in samestep.PerWorker")
+            if common := [name for name in shared if isinstance(wanted.get(name), PerWorker)]:
+                self.warnings.append(f"{listing(common)} was stored without PerWorker, so all get the main worker's")
         elif separate and self._run.replicated:
             raise ValueError("each of its workers trained weights of its own, so it loads only with strategy=None")
         if separate and manifest["world_size"] != workers.world_size:
@@ -131,8 +139,8 @@ class Restore:
             )
         return dict(shared | manifest["workers"][workers.rank if separate else 0].get(section, {}))
 
-    def _decode(self, data: Any, fetch: Callable[[str], Tensor] | None = None) -> Any:
-        return decode(data, fetch or self._reader.read, self._device)
+    def _decode(self, data: Any, read: Callable[[str], Tensor] | None = None) -> Any:
+        return decode(data, read or self._reader.read, self._device)
 
     def _training_state(self, extra: dict[str, Any], overrides: Values) -> None:
         run = self._run
@@ -222,10 +230,13 @@ def restore(
     run: Run, reader: Reader, extra: dict[str, Any], overrides: Values, starting_values: dict[str, Values] | None
 ) -> None:
     """Load an open checkpoint on every worker, or on none. Without `starting_values`, load only the models."""
-    plan = together(
-        run.workers, "loading a checkpoint", lambda: Restore(run, reader, extra, overrides, starting_values is None)
-    )
+    models_only, is_remote = starting_values is None, not isinstance(reader.directory, Local)
+    if is_remote:
+        fetch(run, reader, extra, models_only, bulk=False)
+    plan = together(run.workers, "loading a checkpoint", lambda: Restore(run, reader, extra, overrides, models_only))
     plan.check_frozen()
+    if is_remote:
+        fetch(run, reader, extra, models_only, bulk=True)
     if starting_values is not None and (
         changed := changes(reader.manifest["starting_values"], starting_values, overrides)
     ):
@@ -241,10 +252,11 @@ def restore(
 
 def load(
     run: Run,
-    path: store.StrPath,
+    path: StrPath,
     extra: Mapping[str, Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
     models_only: bool = False,
+    options: Options = None,
 ) -> None:
     """Load the checkpoint at `path`, or the newest in a run's directory. Every worker must call it."""
     if models_only and (extra or overrides):
@@ -252,7 +264,7 @@ def load(
     objects = checked_extra(extra) if models_only else with_schedulers(run, checked_extra(extra))
     resolved = by_owner(overrides, run, objects)
     futures.wait(run.writes)  # Or the disk's speed would decide which checkpoint is the newest.
-    located = on_main(run.workers, "engine.load", lambda: store.locate(path))
+    located = chosen_by_main(run.workers, "engine.load", lambda: store.locate(location(path, options)), options)
     reader = open_checked(run.workers, located, models_only=models_only)
     if models_only:
         restore(run, reader, objects, resolved, None)

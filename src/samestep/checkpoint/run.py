@@ -12,8 +12,11 @@ from torch.optim import Optimizer
 from samestep.checkpoint.averages import Average
 from samestep.checkpoint.changes import Changes
 from samestep.checkpoint.in_place import Span
+from samestep.checkpoint.per_worker import PerWorker
+from samestep.checkpoint.storage import Location, Options, location
 from samestep.reporting import listing
 from samestep.workers import Workers
+from samestep.workers.losses import note_origin
 
 T = TypeVar("T")
 
@@ -58,6 +61,10 @@ class Run:
     """Plain facts about the run, such as its precision."""
     replicated: bool = True
     """False if each worker trains weights of its own."""
+    shards: int = 1
+    """Over how many workers one copy of the weights is cut."""
+    updates_begun: Callable[[], int | None] = lambda: 0
+    """It grows just before an optimizer changes anything. None if one does so in every backward pass."""
     adopt: Callable[[Optimizer], None] = lambda optimizer: None
     """Tells the engine that an optimizer has gained parameters, so that `rows` covers them."""
     writes: list[Future[None]] = field(default_factory=list)
@@ -94,6 +101,7 @@ def checked_extra(extra: Mapping[str, Any] | None) -> dict[str, Any]:
     for name, item in (extra or {}).items():
         if not isinstance(name, str) or name.startswith("$"):
             raise TypeError(f"the names in extra must be strings that do not start with '$', not {name!r}")
+        item = item.obj if isinstance(item, PerWorker) else item
         if not isinstance(item, dict) and not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
             raise TypeError(
                 f"extra[{name!r}] is a {type(item).__name__}, which cannot be restored in place: "
@@ -141,11 +149,11 @@ def together(workers: Workers, call: str, action: Callable[[], T]) -> T:
         rank, first = next(each for each in enumerate(workers.exchange(call, sent)) if each[1] is not None)
         if type(first) is type(sent):
             raise
-        first.add_note(f"(raised on worker {rank})")
+        note_origin(first, rank)
         raise first from error
     for rank, failure in enumerate(workers.exchange(call, None)):
         if failure is not None:
-            failure.add_note(f"(raised on worker {rank})")
+            note_origin(failure, rank)
             raise failure
     return result
 
@@ -153,3 +161,10 @@ def together(workers: Workers, call: str, action: Callable[[], T]) -> T:
 def on_main(workers: Workers, call: str, action: Callable[[], T]) -> T:
     """Run `action` on the main worker, and give every worker its result or its error."""
     return cast(T, workers.broadcast(call, together(workers, call, lambda: action() if workers.is_main else None)))
+
+
+def chosen_by_main(workers: Workers, call: str, choose: Callable[[], Location], options: Options) -> Location:
+    """Where the main worker says. Only the address travels, so each worker uses its own credentials."""
+    chosen = together(workers, call, lambda: choose() if workers.is_main else None)
+    address = workers.broadcast(call, chosen.address if chosen else "")
+    return together(workers, call, lambda: chosen or location(address, options))

@@ -55,7 +55,7 @@ def value_of(content: Any) -> Value:
     if content is None or type(content) in (bool, int, float, str):
         return Value(repr(content), content, True)
     try:
-        if not (isinstance(content, dict | list | tuple | set) and len(content) > _MOST_ITEMS):
+        if not is_data(content):
             # The order of a set differs from one process to the next.
             ordered = sorted(content, key=repr) if isinstance(content, set | frozenset) else content
             return Value(json.dumps(encode(ordered, "", summary)), content, True)
@@ -85,13 +85,21 @@ def observe(found: Mapping[str, Any]) -> dict[Setting, Value]:
     return {Setting(owner, name, kind): value for owner, item in found.items() for name, kind, value in _read(item)}
 
 
+def attributes_of(item: Any) -> dict[str, Any]:
+    """Those of a module or an optimizer that are not torch's machinery."""
+    if isinstance(item, nn.Module):
+        return {name: content for name, content in vars(item).items() if name not in _MODULE_MACHINERY}
+    return {name: each for name, each in vars(item).items() if name not in _OPTIMIZER_MACHINERY and name[0] != "_"}
+
+
+def is_data(content: Any) -> bool:
+    return isinstance(content, dict | list | tuple | set) and len(content) > _MOST_ITEMS
+
+
 def _read(item: Any) -> Iterator[tuple[str, str, Value]]:
-    is_module = isinstance(item, nn.Module)
-    for name, content in vars(item).items():
-        is_machinery = name in _MODULE_MACHINERY if is_module else name in _OPTIMIZER_MACHINERY or name.startswith("_")
-        if not is_machinery:
-            yield name, "attribute", value_of(content)
-    if not is_module:
+    for name, content in attributes_of(item).items():
+        yield name, "attribute", value_of(content)
+    if not isinstance(item, nn.Module):
         return
     yield "", "class", Value(f"<{type(item).__name__}>", None, False)
     yield "", "hooks", Value(f"<{forward_hook_count(item)}>", None, False)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 from types import FrameType
@@ -36,6 +37,14 @@ def _in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+
+
+def exception_for(number: int) -> BaseException:
+    """What ends a loop that this signal has stopped. At a prompt, Ctrl-C must not end the session."""
+    is_interactive = hasattr(sys, "ps1") or sys.flags.interactive or "ipykernel" in sys.modules
+    if number == signal.SIGINT and is_interactive:
+        return KeyboardInterrupt("the step was finished and saved, and the loop goes on from there if you run it again")
+    return SystemExit(128 + number)
 
 
 class StopRequest:

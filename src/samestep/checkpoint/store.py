@@ -1,46 +1,23 @@
-"""A run's directory: how checkpoints appear in it whole, are found, and go, while the user's files stay."""
+"""A run's directory: how checkpoints appear in it whole, are found, and go, while the user's files stay.
+
+A save leaves a mark in the checkpoint's directory, writes its data files under new names, writes the manifest, and
+takes the mark away. So data with no manifest is an unfinished save if there is a mark, and otherwise damage.
+"""
 
 import contextlib
 import errno
 import itertools
-import os
 import re
-import shutil
 import time
+from collections.abc import Collection
 from datetime import datetime
-from pathlib import Path
 
-import torch
+from samestep.checkpoint.format import DATA_FILE, FORMAT, MANIFEST, read_manifest
+from samestep.checkpoint.regions import DamagedFileError
+from samestep.checkpoint.storage import PARTIAL_PREFIX, Local, Location
 
-from samestep.checkpoint.format import (
-    DATA_FILE,
-    FORMAT,
-    MANIFEST,
-    read_manifest,
-    sync,
-    write_tensors,
-)
-from samestep.checkpoint.regions import DamagedFileError, read_header
-
-PARTIAL_PREFIX = ".samestep-partial-"
 _STEP = re.compile(r"step-(\d{8,})")
-_SCHEME = re.compile(r"[A-Za-z][\w+.:-]+:")
 _VISIBILITY_PATIENCE = 5.0
-
-StrPath = str | os.PathLike[str]
-
-
-def absolute(path: StrPath) -> Path:
-    """`path` with `~` expanded, unaffected by a later change of the working directory."""
-    result = Path(path).expanduser().absolute()
-    # Path turns s3://bucket into s3:/bucket, and resolve() puts the working directory before that.
-    was_url = any(_SCHEME.fullmatch(level.name) and not level.exists() for level in result.parents)
-    if was_url or re.match(rf"{_SCHEME.pattern}/", os.fspath(path)):
-        raise ValueError(
-            f"checkpoints are written to a mounted file system, not to a URL: {path}. "
-            "If this is a local directory, create it and give its absolute path"
-        )
-    return result
 
 
 def step_name(step: int) -> str:
@@ -48,64 +25,63 @@ def step_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
-def _data_files(path: Path) -> list[Path]:
-    return [file for file in path.iterdir() if DATA_FILE.fullmatch(file.name)]
+def _data_files(names: Collection[str]) -> list[str]:
+    return list(filter(DATA_FILE.fullmatch, names))
 
 
-def is_checkpoint(path: Path) -> bool:
-    """Whether `path` holds a checkpoint of ours, whole or not."""
-    if not path.is_dir():
+def _marks(names: Collection[str]) -> list[str]:
+    return [name for name in names if name.startswith(PARTIAL_PREFIX)]
+
+
+def is_checkpoint(path: Location) -> bool:
+    """Whether a save to `path` has been finished, whatever has become of its files since."""
+    names = path.names()
+    if _data_files(names):
+        return MANIFEST in names or not _marks(names)
+    if MANIFEST not in names:
         return False
-    if _data_files(path):
-        return True
-    try:
-        with (path / MANIFEST).open("rb") as manifest:
-            return FORMAT.encode() in manifest.read(256)
-    except FileNotFoundError:
-        return False
+    start = bytearray(256)
+    with contextlib.suppress(FileNotFoundError):
+        (path / MANIFEST).read_into(memoryview(start), 0)
+    return FORMAT.encode() in start
 
 
-def named_steps(directory: Path) -> list[int]:
+def named_steps(directory: Location) -> list[int]:
     """The steps, in order, for which `directory` has a checkpoint's name. It looks inside none of them."""
-    matches = map(_STEP.fullmatch, os.listdir(directory))
+    matches = map(_STEP.fullmatch, directory.names())
     return sorted(int(match[1]) for match in matches if match and match[0] == step_name(int(match[1])))
 
 
-def checkpoints(directory: Path, after: int = -1) -> dict[int, Path]:
-    """The checkpoints in a run's directory by step, oldest first."""
-    paths = {step: directory / step_name(step) for step in named_steps(directory) if step > after}
-    return {step: path for step, path in paths.items() if is_checkpoint(path)}
+def newest(directory: Location, before: int | None = None) -> int | None:
+    """The step of the newest checkpoint in a run's directory, or of the newest before some step."""
+    steps = (step for step in reversed(named_steps(directory)) if before is None or step < before)
+    return next((step for step in steps if is_checkpoint(directory / step_name(step))), None)
 
 
-def _written(path: Path) -> datetime:
+def _written(path: Location) -> datetime:
     return datetime.fromisoformat(read_manifest(path)["created"])
 
 
-def locate(path: StrPath) -> Path:
+def locate(path: Location) -> Location:
     """`path` if it is a checkpoint, or the newest in it if it is a run's directory. If both: the later written."""
-    path = absolute(path)
-    found = checkpoints(path) if path.is_dir() else {}
-    if not found:
+    if (step := newest(path)) is None:
         if is_checkpoint(path):
             return path
         problem = "is not a samestep checkpoint or a directory of them" if path.exists() else "does not exist"
         raise FileNotFoundError(f"{path} {problem}")
-    newest = found[max(found)]
-    return path if is_checkpoint(path) and _written(path) > _written(newest) else newest
+    latest = path / step_name(step)
+    return path if is_checkpoint(path) and _written(path) > _written(latest) else latest
 
 
-def to_resume_from(directory: Path, steps_done: int) -> list[str]:
-    """The names of a run's checkpoints, newest first. "." is one if `save` wrote it last, and at a later step."""
-    found = checkpoints(directory)
-    names = [path.name for path in reversed(found.values())]
+def is_ahead(directory: Location, steps_done: int) -> bool:
+    """Whether `save` wrote to a run's directory itself, last of all and at a later step."""
     with contextlib.suppress(DamagedFileError):
-        is_ahead = is_checkpoint(directory) and (read_manifest(directory)["step"] or 0) > max([steps_done, *found])
-        if is_ahead and locate(directory) == directory:
-            return [".", *names]
-    return names
+        step = (read_manifest(directory)["step"] or 0) if is_checkpoint(directory) else 0
+        return step > steps_done and step > (newest(directory) or 0) and locate(directory) == directory
+    return False
 
 
-def check_run_directory(directory: Path) -> None:
+def check_run_directory(directory: Location) -> None:
     """Raise if `directory` is one of a run's checkpoints, which that run may delete."""
     if _STEP.fullmatch(directory.name) and is_checkpoint(directory) and not named_steps(directory):
         raise ValueError(
@@ -114,60 +90,78 @@ def check_run_directory(directory: Path) -> None:
         )
 
 
-def check_destination(path: Path) -> None:
+def check_destination(path: Location) -> None:
     """Raise if saving to `path` would overwrite something that is not a checkpoint."""
-    if path.exists() and not path.is_dir():
+    if path.size() is not None:
         raise FileExistsError(f"{path} is a file, and a checkpoint is a directory: choose another path")
-    if (path / MANIFEST).exists() and not is_checkpoint(path):
+    if (path / MANIFEST).size() is not None and not is_checkpoint(path):
         raise FileExistsError(f"{path / MANIFEST} is not samestep's and would be overwritten: choose another path")
 
 
-def publish(partial: Path, path: Path) -> None:
-    """Turn a finished temporary directory into the checkpoint `path`, with one rename as the moment of change."""
-    sync(partial)
-    if not path.exists():
-        partial.rename(path)
-        sync(path.parent)
-        return
-    # A directory cannot be renamed over another, but the new data files have new names and a manifest can be.
-    check_destination(path)
-    outdated = _data_files(path)
-    for file in _data_files(partial):
-        file.rename(path / file.name)
-    sync(path)
-    (partial / MANIFEST).replace(path / MANIFEST)
-    sync(path)
-    for file in outdated:
-        file.unlink()
-    partial.rmdir()
+def remove_replaced(path: Location, files: Collection[str]) -> None:
+    """Delete the data in `path` that is neither among the new manifest's `files` nor that of a save under way."""
+    names = path.names()
+    marks = " ".join(_marks(names))
+    for name in _data_files(names):
+        if name not in files and name.removesuffix(".safetensors")[-8:] not in marks:
+            (path / name).delete()
 
 
-def prune(directory: Path, step: int, keep: int) -> None:
+def remove_unfinished(path: Location, token: str = "") -> None:
+    """Delete what interrupted saves to `path` have left, or only the one with this token."""
+    names = [name for name in path.names() if token in name or name == MANIFEST]
+    if marks := _marks(names):
+        with contextlib.suppress(DamagedFileError):  # Then nothing tells which files are its own.
+            files = read_manifest(path)["files"] if MANIFEST in names else ()
+            for name in [*(name for name in _data_files(names) if name not in files), *marks]:
+                (path / name).delete()
+            path.delete()
+
+
+def clean_up(directory: Location) -> None:
+    """Delete what an interrupted run has left. Only the newest checkpoints can have been under way."""
+    remove_partials(directory, r"step-\d+|file|probe")
+    for step in reversed(named_steps(directory)):
+        remove_unfinished(directory / step_name(step))
+        if is_checkpoint(directory / step_name(step)):
+            break
+
+
+def prune(directory: Location, step: int, keep: int) -> None:
     """Delete the checkpoints before `step`, so that `keep` remain with it."""
-    older = [path for number, path in checkpoints(directory).items() if number < step]
-    for path in older[: max(len(older) - keep + 1, 0)]:
-        if path.is_symlink():
-            continue
-        for file in [path / MANIFEST, *_data_files(path)]:
-            file.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # It stays if the user has put something in it.
-            path.rmdir()
+    kept = 1
+    for path in (directory / step_name(older) for older in reversed(named_steps(directory)) if older < step):
+        if not is_checkpoint(path):
+            remove_unfinished(path)
+        elif (kept := kept + 1) > keep and not (isinstance(path, Local) and path.path.is_symlink()):
+            names = path.names()
+            for name in [MANIFEST, *_data_files(names), *_marks(names)]:
+                (path / name).delete()
+            path.delete()  # It stays if the user has put something in it.
 
 
-def set_aside(path: Path, reason: str) -> Path:
+def set_aside(path: Location, reason: str) -> Location:
     """Rename a checkpoint, so that it is neither loaded, overwritten nor deleted."""
-    names = (path.with_name(f"{path.name}.{reason}{f'-{n}' if n else ''}") for n in itertools.count())
-    return path.rename(next(name for name in names if not name.exists()))
+    names = (path.parent / f"{path.name}.{reason}{f'-{n}' if n else ''}" for n in itertools.count())
+    path.move_files(target := next(name for name in names if not name.exists()))
+    return target
 
 
-def remove_partials(directory: Path, name: str) -> None:
-    """Delete what interrupted saves of the checkpoints that match the regular expression `name` have left."""
-    for path in directory.iterdir():
-        if re.fullmatch(rf"{re.escape(PARTIAL_PREFIX)}{name}-[0-9a-f]{{8}}", path.name):
-            shutil.rmtree(path, ignore_errors=True)
+def abandon_after(directory: Location, step: int) -> None:
+    """If the script has loaded an earlier checkpoint and gone on from there, a resume must not take the later ones."""
+    for path in (directory / step_name(later) for later in named_steps(directory) if later > step):
+        if is_checkpoint(path):
+            set_aside(path, "abandoned")
 
 
-def becomes_visible(path: Path) -> bool:
+def remove_partials(directory: Location, name: str) -> None:
+    """Delete the temporary files and directories of what matches the regular expression `name`."""
+    for each in directory.names():
+        if re.fullmatch(rf"{re.escape(PARTIAL_PREFIX)}({name})-[0-9a-f]{{8}}", each):
+            (directory / each).delete()
+
+
+def becomes_visible(path: Location) -> bool:
     """Whether something that another worker has created can be seen here, allowing for a network disk's delay."""
     deadline = time.monotonic() + _VISIBILITY_PATIENCE
     while not path.exists():
@@ -175,24 +169,20 @@ def becomes_visible(path: Path) -> bool:
             return False
         time.sleep(0.1)
         with contextlib.suppress(OSError):  # Listing makes NFS drop its cached "no such file".
-            os.listdir(path.parent)
+            path.parent.names()
     return True
 
 
-def try_out(directory: Path, scratch: Path) -> None:
-    """Do in the empty directory `scratch` what a save and a load do, and refuse `directory` if it cannot."""
+def try_out(probe: Location) -> bool:
+    """Write this file and read it back, and refuse its directory if that fails. False if the disk is only full."""
     try:
-        (scratch / "a").mkdir()
-        for name in ("new", "old"):
-            write_tensors(scratch / "a" / name, {name: torch.zeros(1, device="cpu")})
-        (scratch / "a/new").replace(scratch / "a/old")
-        sync(scratch / "a")
-        (scratch / "a").rename(scratch / "b")
-        read_header(scratch / "b/old")["new"].read()
-    except (OSError, DamagedFileError) as error:
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-            return  # The run can still load, and there may be room by its first save.
+        probe.write([b"probe"])
+        probe.read_into(memoryview(bytearray(2)), 1)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return False  # The run can still load, and there may be room by its first save.
         raise OSError(
-            f"{directory} cannot hold checkpoints, which need files that can be written, renamed and read back "
-            f"({error}): choose a directory on another file system"
+            f"{probe.parent} cannot hold checkpoints, which need files that can be written and read back ({error}): "
+            "choose another directory"
         ) from error
+    return True

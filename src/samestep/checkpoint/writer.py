@@ -1,12 +1,11 @@
-"""Saving: each worker writes its slices under a temporary name, then the main worker adds the manifest and renames."""
+"""Saving: each worker writes its slices under a new name, then the main worker adds the manifest."""
 
+import contextlib
 import datetime
-import re
-import secrets
-import shutil
+import errno
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -16,38 +15,42 @@ from samestep.checkpoint.capture import Snapshot, capture, find_frozen
 from samestep.checkpoint.foresight import foresee
 from samestep.checkpoint.format import Reader, check_coverage, write_manifest, write_slices
 from samestep.checkpoint.overrides import fixed_values
-from samestep.checkpoint.run import Run, checked_extra, on_main, portable, together
+from samestep.checkpoint.run import Run, checked_extra, chosen_by_main, portable, together
 from samestep.checkpoint.schedulers import with_schedulers
 from samestep.checkpoint.staging import Staging
+from samestep.checkpoint.storage import PARTIAL_PREFIX, Location, Options, StrPath, location, new_token
 from samestep.checkpoint.tree import dtype_name
 from samestep.tensors import row_count
+from samestep.workers.losses import noticing_loss
+
+Report = dict[str, Any]
 
 
 @dataclass
 class Destination:
     """Where one checkpoint goes. `token` keeps its files apart from those of any other attempt."""
 
-    path: Path
-    parent: Path
-    token: str
+    path: Location
+    token: str = field(default_factory=new_token)
 
-    @property
-    def partial(self) -> Path:
-        return self.parent / f"{store.PARTIAL_PREFIX}{self.path.name}-{self.token}"
+    def file(self, rank: int) -> Location:
+        return self.path / f"worker-{rank}-{self.token}.safetensors"
 
-    def file(self, rank: int) -> Path:
-        return self.partial / f"worker-{rank}-{self.token}.safetensors"
+    def begin(self) -> None:
+        store.check_destination(self.path)
+        self._mark.write([])
 
-    def publish(self, *, read_back: bool) -> None:
+    def publish(self, manifest: dict[str, Any], *, read_back: bool) -> None:
         """Make the written files the checkpoint. With `read_back`, only once a load has been able to open them."""
         if read_back:
-            Reader(self.partial).check_headers()
-        store.publish(self.partial, self.path)
+            Reader(self.path, manifest).check_headers()
+        write_manifest(self.path, manifest)
+        store.remove_replaced(self.path, manifest["files"])
+        self._mark.delete()
 
-
-def new_token() -> str:
-    """Eight hex digits that owe nothing to the run's seed."""
-    return secrets.token_hex(4)
+    @property
+    def _mark(self) -> Location:
+        return self.path / f"{PARTIAL_PREFIX}save-{self.token}"
 
 
 class Write:
@@ -74,47 +77,64 @@ class Write:
             },
         }
 
-    def write_file(self, destination: Destination) -> dict[str, Any] | Exception:
-        """Write this worker's file, and return what the main worker needs to know of it, or the error."""
+    def write_file(self, destination: Destination) -> Report:
+        """Write this worker's file, and return what the manifest needs to know of it."""
         file = destination.file(self._rank)
-        try:
-            destination.partial.mkdir(exist_ok=True)
-            for name, crc32 in write_slices(file, self._tensors).items():
-                rows = row_count(self._tensors[name].shape)
-                piece = {"file": file.name, "offset": self._offsets[name], "rows": rows, "crc32": crc32}
-                self._report["tensors"][name]["slices"].append(piece)
-            return {**self._report, "file": file.name, "bytes": file.stat().st_size}
-        except Exception as error:
-            return portable(error)
+        for name, crc32 in write_slices(file, self._tensors).items():
+            rows = row_count(self._tensors[name].shape)
+            piece = {"file": file.name, "offset": self._offsets[name], "rows": rows, "crc32": crc32}
+            self._report["tensors"][name]["slices"].append(piece)
+        return {**self._report, "file": file.name, "bytes": file.size()}
 
-    def finish(self, destination: Destination, group: dist.ProcessGroup | None, commit: Callable[[], None]) -> None:
+    def manifest(self, destination: Destination, reports: list[Report]) -> dict[str, Any]:
+        """From all workers' reports, once their files are seen to be there."""
+        names = destination.path.names()
+        for rank, report in enumerate(reports):
+            if report["file"] not in names and not store.becomes_visible(destination.path / report["file"]):
+                raise RuntimeError(f"worker {rank} does not see the same directory: save to a shared disk or a URL")
+        return {**self._header, **_merge(reports)}
+
+    def finish(
+        self, destination: Destination, group: dist.ProcessGroup | None, commit: Callable[[dict[str, Any]], None]
+    ) -> None:
         """Write, and once every worker in `group` has, let the main one `commit`. All return, or all raise."""
-        reports: list[Any] = [self.write_file(destination)]
-        if self._world_size > 1:
-            mine, reports = reports[0], [None] * self._world_size
-            dist.gather_object(mine, reports if self._rank == 0 else None, dst=0, group=group)
-        outcome = [self._publish(destination, reports, commit) if self._rank == 0 else None]
-        if self._world_size > 1:
-            dist.broadcast_object_list(outcome, src=0, group=group)
-        if isinstance(error := outcome[0], OSError) and error.errno:
+
+        def on_main(action: Callable[[], Any]) -> Any:
+            outcome = [_outcome_of(action) if self._rank == 0 else None]
+            if self._world_size > 1:
+                dist.broadcast_object_list(outcome, src=0, group=group)
+            return outcome[0]
+
+        def publish() -> None:
+            try:
+                for error in (report for report in reports if isinstance(report, Exception)):
+                    raise error
+                commit(self.manifest(destination, reports))
+            except Exception as error:
+                if getattr(error, "errno", None) != errno.EIO:  # In an outage this would only put the error off.
+                    with contextlib.suppress(OSError):
+                        store.remove_unfinished(destination.path, destination.token)
+                raise
+
+        with noticing_loss():
+            if (error := on_main(destination.begin)) is None:
+                reports: list[Any] = [_outcome_of(partial(self.write_file, destination))]
+                if self._world_size > 1:
+                    mine, reports = reports[0], [None] * self._world_size
+                    dist.gather_object(mine, reports if self._rank == 0 else None, dst=0, group=group)
+                error = on_main(publish)
+        if isinstance(error, OSError) and error.errno:
             reason = f"{error.strerror} while saving {destination.path}; earlier checkpoints are intact"
             raise OSError(error.errno, reason) from error
         if error is not None:
             raise RuntimeError(f"could not save {destination.path}: {error}") from error
 
-    def _publish(self, destination: Destination, reports: list[Any], commit: Callable[[], None]) -> Exception | None:
-        try:
-            for rank, report in enumerate(reports):
-                if isinstance(report, Exception):
-                    raise report
-                if not store.becomes_visible(destination.file(rank)):
-                    raise RuntimeError(f"worker {rank} does not see the same directory: save to a shared disk")
-            write_manifest(destination.partial, {**self._header, **_merge(reports)})
-            commit()
-        except Exception as error:
-            shutil.rmtree(destination.partial, ignore_errors=True)
-            return portable(error)
-        return None
+
+def _outcome_of(action: Callable[[], Any]) -> Any:
+    try:
+        return action()
+    except Exception as error:
+        return portable(error)
 
 
 def _unite(state: dict[str, Any], other: dict[str, Any]) -> None:
@@ -126,7 +146,7 @@ def _unite(state: dict[str, Any], other: dict[str, Any]) -> None:
             _unite(state[key], value)
 
 
-def _merge(reports: list[dict[str, Any]]) -> dict[str, Any]:
+def _merge(reports: list[Report]) -> dict[str, Any]:
     """The manifest's account of state and tensors, from every worker's."""
     shared, tensors = reports[0]["shared"], reports[0]["tensors"]
     for report in reports[1:]:
@@ -146,7 +166,7 @@ def _merge(reports: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def save(run: Run, path: store.StrPath, extra: Mapping[str, Any] | None = None) -> None:
+def save(run: Run, path: StrPath, extra: Mapping[str, Any] | None = None, options: Options = None) -> None:
     """Write one checkpoint of `run` and `extra`, replacing any at `path`. Every worker must call it."""
 
     def stage() -> Write:
@@ -156,17 +176,14 @@ def save(run: Run, path: store.StrPath, extra: Mapping[str, Any] | None = None) 
         foresee(run, objects, snapshot)
         return Write(run, snapshot, Staging(), header)
 
-    def choose() -> Destination:
-        target = store.absolute(path)
-        store.check_destination(target)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # An existing directory may be a mount point, and files cannot be renamed into one.
-        parent = target if target.exists() else target.parent
-        store.remove_partials(parent, re.escape(target.name))
-        return Destination(target, parent, new_token())
+    def choose() -> Location:
+        store.check_destination(target := location(path, options))
+        store.remove_unfinished(target)
+        return target
 
     find_frozen(run)
     write = together(run.workers, "engine.save", stage)
-    destination = on_main(run.workers, "engine.save", choose)
+    target = chosen_by_main(run.workers, "engine.save", choose, options)
+    destination = Destination(target, run.workers.broadcast("engine.save", new_token()))
     group = run.workers.host_group if run.workers.world_size > 1 else None
-    write.finish(destination, group, lambda: destination.publish(read_back=True))
+    write.finish(destination, group, partial(destination.publish, read_back=True))

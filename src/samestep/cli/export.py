@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -9,10 +10,11 @@ import torch
 from samestep.checkpoint import store
 from samestep.checkpoint.format import DATA_FILE, MANIFEST, Reader
 from samestep.checkpoint.meter import Meter
+from samestep.checkpoint.storage import Local, Location, location
 from samestep.reporting import listing
 from samestep.weights.layout import Layout
 from samestep.weights.sources import CheckpointModel
-from samestep.weights.writer import Output, output_of, size_in_bytes, write_directory, write_file
+from samestep.weights.writer import Output, output_of, size_in_bytes, upload, write_directory, write_file
 from samestep.workers import Workers
 
 DTYPES = {
@@ -25,7 +27,7 @@ _ALONE = Workers(0, 0, 1, [torch.device("cpu")])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", help="a checkpoint, or a run's directory for its newest")
+    parser.add_argument("checkpoint", help="a checkpoint, or a run's directory for its newest; a path or a URL")
     parser.add_argument("out", metavar="OUT", help="a directory (one that exists, or a name that ends in /), or a file")
     parser.add_argument("--model", metavar="NAME", help="which model, if there are several; a module in extra will do")
     parser.add_argument("--dtype", metavar="T", choices=DTYPES, help="convert floating-point tensors to %(choices)s")
@@ -34,12 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        reader = Reader(store.locate(args.checkpoint))
-        count = _export(reader, args)
+        reader = Reader(store.locate(location(args.checkpoint)))
+        out = location(args.out)
+        count = _export(reader, out, args)
     except (OSError, TypeError, ValueError) as error:
         _say(str(error))
         return 1
-    print(f"wrote {count} tensor(s) from {reader.directory} to {args.out}")
+    print(f"wrote {count} tensor(s) from {reader.directory} to {args.out if isinstance(out, Local) else out}")
     return 0
 
 
@@ -47,12 +50,12 @@ def _say(message: str) -> None:
     print(f"samestep export: {message}", file=sys.stderr)
 
 
-def _export(reader: Reader, args: argparse.Namespace) -> int:
+def _export(reader: Reader, out: Location, args: argparse.Namespace) -> int:
     """Returns the number of tensors."""
-    out, dtype = store.absolute(args.out), DTYPES.get(args.dtype)
-    to_directory = out.is_dir() or args.out.endswith("/") or args.max_shard_size is not None
+    dtype, is_directory = DTYPES.get(args.dtype), out.size() is None and out.exists()
+    to_directory = is_directory or args.out.endswith("/") or args.max_shard_size is not None
     limit = size_in_bytes(args.max_shard_size or "5GB")
-    if not to_directory and not out.parent.is_dir():
+    if not to_directory and isinstance(out, Local) and not out.path.parent.is_dir():
         raise ValueError(f"{out} must name a file in a directory that exists, or end in / to be a directory")
     if out.name == MANIFEST or DATA_FILE.fullmatch(out.name):
         raise ValueError(f"{out.name} is the name of a checkpoint's own file: choose another")
@@ -75,8 +78,12 @@ def _export(reader: Reader, args: argparse.Namespace) -> int:
     outputs = {key: output_of(key, weights[own], dtype) for key, own in keys.items()}
     if to_directory:
         write_directory(_ALONE, out, outputs, layout, limit)
+    elif isinstance(out, Local):
+        _write_one_file(out.path, outputs)
     else:
-        _write_one_file(out, outputs)
+        with tempfile.TemporaryDirectory(prefix="samestep-export-") as scratch:
+            _write_one_file(Path(scratch, out.name), outputs)
+            upload(Path(scratch, out.name), out)
     return len(outputs)
 
 

@@ -12,25 +12,26 @@ from samestep.checkpoint.format import Reader, read_manifest
 from samestep.checkpoint.frozen import record_in
 from samestep.checkpoint.meter import Meter, in_bytes
 from samestep.checkpoint.regions import DamagedFileError
+from samestep.checkpoint.storage import location
 from samestep.checkpoint.tree import DTYPES, tensor_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", help="a checkpoint, or a run's directory for its newest")
+    parser.add_argument("checkpoint", help="a checkpoint, or a run's directory for its newest; a path or a URL")
     parser.add_argument("--tensors", action="store_true", help="list every tensor too")
 
 
 def run(args: argparse.Namespace) -> int:
     """Returns 0 for a whole checkpoint, 1 for a damaged one, and 2 if there is none that this version can read."""
     try:
-        path = store.locate(args.checkpoint)
+        path = store.locate(location(args.checkpoint))
         _show("checkpoint", path)
         manifest = read_manifest(path)
         for label, text in _facts(manifest):
             _show(label, text)
         for name, entry in manifest["tensors"].items() if args.tensors else ():
             _show("tensor", f"{name}  {entry['dtype']}{entry['shape']}")
-        reader = Reader(path)
+        reader = Reader(path, manifest)
         reader.meter = Meter("checking", sum(manifest["files"].values()))
         reader.verify(reader.tensors)
     except DamagedFileError as error:

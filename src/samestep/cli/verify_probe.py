@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import re
 import runpy
 import signal
 import sys
@@ -23,6 +24,7 @@ from torch import Tensor, nn
 
 import samestep
 from samestep.checkpoint import store
+from samestep.checkpoint.storage import Local, StrPath, location
 from samestep.cli.verify_variables import Value, script_values, tensor_checksum, tensor_digest, tensor_sample
 from samestep.nested import children, tensors_in
 from samestep.workers import Workers
@@ -146,8 +148,10 @@ def recording_engine(trial: Trial) -> type:
     """A subclass of `Engine` for one trial. It relies on the public methods, and on `_run` for what is prepared."""
     engine_class: Any = samestep.Engine
 
-    def scratch(path: store.StrPath) -> Path:
-        return trial.checkpoints.joinpath(*store.absolute(path).resolve().parts[1:])
+    def scratch(path: StrPath) -> Path:
+        if "://" in str(path):  # A trial never writes there.
+            return trial.checkpoints.joinpath("url", *re.findall(r"\w[\w.-]*", str(path).rpartition("@")[2]))
+        return trial.checkpoints.joinpath(*Path(location(path).address).resolve().parts[1:])
 
     class Engine(engine_class):
         def __init__(self, *, seed: int | None = None, **options: Any) -> None:
@@ -172,16 +176,16 @@ def recording_engine(trial: Trial) -> type:
             self.__facts["loaders"][id(prepared)] = options
             return prepared
 
-        def checkpoint(self, directory: store.StrPath, **options: Any) -> Any:
+        def checkpoint(self, directory: StrPath, **options: Any) -> Any:
             self.__directory = scratch(directory)
             done = super().checkpoint(self.__directory, **{**options, "every": trial.kill_after})
             self.__extra = dict(options.get("extra") or {})
             return done
 
-        def save(self, path: store.StrPath, **options: Any) -> Any:
+        def save(self, path: StrPath, **options: Any) -> Any:
             return super().save(scratch(path), **options)
 
-        def load(self, path: store.StrPath, **options: Any) -> Any:
+        def load(self, path: StrPath, **options: Any) -> Any:
             return super().load(scratch(path) if scratch(path).exists() else path, **options)
 
         def steps(self, loader: Any = None, **options: Any) -> Iterator[Any]:
@@ -235,7 +239,8 @@ def recording_engine(trial: Trial) -> type:
             self.__done = record.index + 1
             if trial.kill_after is not None and self.__done > trial.kill_after and self.__directory is not None:
                 deadline = time.monotonic() + 600
-                while trial.kill_after not in store.checkpoints(self.__directory) and time.monotonic() < deadline:
+                saved = Local(self.__directory) / store.step_name(trial.kill_after)
+                while not store.is_checkpoint(saved) and time.monotonic() < deadline:
                     time.sleep(0.01)
                 os.kill(os.getpid(), signal.SIGKILL)
             if self.__done >= trial.steps:

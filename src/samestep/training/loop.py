@@ -11,6 +11,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from samestep.checkpoint import Checkpointer, Run
+from samestep.checkpoint.last_save import Likeness
+from samestep.checkpoint.signals import exception_for
 from samestep.data.held import NoData
 from samestep.data.loader import Loader
 from samestep.data.share import Place, Share
@@ -44,7 +46,9 @@ class News(NamedTuple):
 
     stop: bool
     final: bool
+    save: bool
     signal: int
+    extra: Likeness | None  # for a last save
     plain_epochs: list[int]  # A worker that has evaluated alone is an epoch ahead of the others in that loader.
 
 
@@ -179,7 +183,7 @@ class LoopCall:
             self._shut()
             raise
         if number:
-            raise SystemExit(128 + number)
+            raise exception_for(number)
         raise StopIteration
 
     def count_step(self) -> None:
@@ -196,7 +200,8 @@ class LoopCall:
         self._run.changes.leave_loop()
         if self._checkpointer is not None:
             try:
-                self._checkpointer.wait()
+                if not self._checkpointer.last_save.has_lost_worker:  # The write could only fail, for that reason.
+                    self._checkpointer.wait()
             finally:
                 if number := self._checkpointer.stop_listening():
                     signal.raise_signal(number)  # The script left before the request could be met, so it gets it back.
@@ -226,7 +231,7 @@ class LoopCall:
 
     def _begin_step(self, share: Share, place: Place) -> Step:
         begun, loader = self._machine.begin(self._loop.steps_done, share), self._loader
-        self._under_way, self._uncounted = (Requests(), begun), place
+        self._under_way, self._uncounted = (Requests(can_save=self._checkpointer is not None), begun), place
         own = None if isinstance(loader, NoData) else Batch(begun, share, loader.on_device, self._machine)
         return Step(begun, place, own, self._machine, self._under_way[0])
 
@@ -236,20 +241,26 @@ class LoopCall:
         loop, checkpointer, (requests, begun) = self._loop, self._checkpointer, self._under_way
         self.count_step()
         plain_epochs = [loader.plain_epochs for loader in loop.loaders]
-        own = News(requests.stop, requests.final, checkpointer.signal if checkpointer else 0, plain_epochs)
+        own = News(requests.stop, requests.final, requests.save, 0, None, plain_epochs)
+        if checkpointer is not None:
+            extra, save = checkpointer.last_save.step_ends(), requests.save or checkpointer.is_due(loop.steps_done)
+            own = own._replace(save=save, signal=checkpointer.signal, extra=extra)
         everyone = self._machine.end(own)
         for number, loader in enumerate(loop.loaders):
             loader.plain_epochs = max(each.plain_epochs[number] for each in everyone)
         if any(each.final for each in everyone):
             loop.final = self._asked
         loop.reshard()
-        self._compared = loop.checks.is_due or (checkpointer is not None and checkpointer.saves_after(loop.steps_done))
+        if checkpointer is not None:
+            checkpointer.last_save.step_has_ended(loop.steps_done, [each.extra for each in everyone])
+        saves = any(each.save for each in everyone)
+        self._compared = loop.checks.is_due or saves
         if self._compared:
             with loop.stopwatch.span("communication"):
                 self._machine.compare_workers()
         if checkpointer is not None:
             with loop.stopwatch.span("checkpoint"):
-                checkpointer.after_step(loop.steps_done)
+                checkpointer.after_step(loop.steps_done, saves)
         if self._bar is not None:
             self._bar.update(loop.steps_done, begun.samples, self._machine.latest, self._machine.skips.total)
         return any(each.stop for each in everyone), max(each.signal for each in everyone)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from samestep.checkpoint.store import StrPath
+from samestep.checkpoint.storage import StrPath
 from samestep.data.seeds import Generators
 from samestep.parallel.flat import broadcast
 from samestep.parallel.strategy import Strategy

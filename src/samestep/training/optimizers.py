@@ -29,6 +29,7 @@ class Prepared:
         self.indices: list[int] = []
         self.mask = 0
         """Its parameters, unless it absorbs their gradients."""
+        self.updates_begun = 0
         self._sharding, self._adopt = sharding, adopt
         self._listed: list[int] = []
         self._adopted: set[Tensor] = set()
@@ -60,6 +61,7 @@ class Prepared:
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
+        self.updates_begun += 1
         self._stepping = True
         try:
             yield
@@ -85,6 +87,13 @@ class Prepared:
     def _has_owners(self) -> bool:
         entries = self._sharding.plan.entries
         return any(entries[index].owned is not None for index in self.indices)
+
+
+def updates_begun(optimizers: Collection[Prepared]) -> int | None:
+    """By all of them. None if one changes its state in every backward pass."""
+    if any(each.driven.absorbs_gradients for each in optimizers):
+        return None
+    return sum(each.updates_begun for each in optimizers)
 
 
 def check_optimizer(

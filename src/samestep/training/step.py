@@ -18,6 +18,8 @@ class Requests:
 
     stop: bool = False
     final: bool = False
+    save: bool = False
+    can_save: bool = False
 
 
 class Batch:
@@ -97,6 +99,12 @@ class Step:
         """
         self._requests.stop = True
         self._requests.final |= final
+
+    def save(self) -> None:
+        """Saves a checkpoint at the end of this step, in the background, whichever worker calls it."""
+        if not self._requests.can_save:
+            raise RuntimeError("step.save needs a directory: call engine.checkpoint before engine.steps")
+        self._requests.save = True
 
     def over(self, batch: Any, micro_batch_size: int | None = None) -> Batch:
         """This worker's micro-batches of a global batch that all workers hold, cut, seeded and weighed as a loader's.

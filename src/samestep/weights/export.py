@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from samestep.checkpoint import store
 from samestep.checkpoint.layout import local_rows
 from samestep.checkpoint.run import Run, together
+from samestep.checkpoint.storage import Options, StrPath, location
 from samestep.optim.core import shards
 from samestep.optim.core.state import REST
 from samestep.reporting import listing, warn
@@ -26,7 +26,8 @@ _CALL = "engine.export"
 def export(
     run: Run,
     model: nn.Module,
-    directory: store.StrPath,
+    directory: StrPath,
+    options: Options,
     dtype: torch.dtype | None,
     max_shard_size: int | str,
     first_rests: Mapping[Tensor, Tensor],
@@ -40,7 +41,7 @@ def export(
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise ValueError(f"dtype={dtype!r} must be a floating-point type, such as torch.bfloat16, or None")
         state = plain_state(model)
-        return state, layout_of(model, state), store.absolute(directory), size_in_bytes(max_shard_size)
+        return state, layout_of(model, state), location(directory, options), size_in_bytes(max_shard_size)
 
     state, layout, path, limit = together(workers, _CALL, describe)
     layout = workers.broadcast(_CALL, layout)

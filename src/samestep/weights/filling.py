@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from samestep.checkpoint.layout import local_rows, plain_key
 from samestep.checkpoint.meter import Meter
 from samestep.checkpoint.regions import bands, cut
-from samestep.checkpoint.run import on_main, together
-from samestep.checkpoint.store import StrPath
+from samestep.checkpoint.run import chosen_by_main, together
+from samestep.checkpoint.storage import StrPath
 from samestep.data.seeds import Generators
 from samestep.dividing import worker_range
 from samestep.reporting import listing, warn
@@ -52,8 +52,9 @@ class Filling:
         if not isinstance(given, str | os.PathLike):
             raise TypeError(f"weights must be the path of a file or a directory, not a {type(given).__name__}")
         path = together(workers, _CALL, lambda: sources.locate(given))
-        if len(set(workers.exchange(_CALL, path.name if path.is_dir() else None))) > 1:
-            path = on_main(workers, _CALL, lambda: path)  # A run that is going on has just saved another checkpoint.
+        if len(set(workers.exchange(_CALL, path.name if path.size() is None else None))) > 1:
+            # A run that is going on has just saved another checkpoint.
+            path = chosen_by_main(workers, _CALL, lambda: path, None)
         self._source = str(path)
         doubtful = together(
             workers,

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from samestep.checkpoint import store
 from samestep.checkpoint.format import Reader
 from samestep.checkpoint.frozen import record_in
 from samestep.checkpoint.regions import DamagedFileError, Stored, read_header
+from samestep.checkpoint.storage import Local, Location, StrPath, location
 from samestep.checkpoint.tree import tensor_name
 from samestep.optim.core.state import REST
 from samestep.reporting import listing
@@ -91,26 +92,32 @@ def _rests(manifest: dict[str, Any]) -> dict[str | None, str]:
     return rests
 
 
-def locate(given: store.StrPath) -> Path:
+def locate(given: StrPath) -> Location:
     """The safetensors file, the index or the checkpoint that `weights=given` stands for."""
-    path = store.absolute(given)
+    path = location(given)
     if not path.exists():
+        if not isinstance(path, Local):
+            raise FileNotFoundError(f"there is nothing at {path}: check the URL in weights=")
         raise FileNotFoundError(
             f"weights={str(given)!r} does not exist here. If it is a name on the Hugging Face hub, pass the directory "
             f"that huggingface_hub.snapshot_download({str(given)!r}) returns"
         )
-    if path.is_dir():
-        usual = [path / name for name in _USUAL_NAMES if (path / name).exists()]
-        if not usual and (store.is_checkpoint(path) or store.checkpoints(path)):
+    if path.size() is None:
+        names = path.names()
+
+        def ending_in(suffixes: str | tuple[str, ...]) -> list[str]:
+            return [name for name in names if name.endswith(suffixes)]
+
+        usual = [name for name in _USUAL_NAMES if name in names]
+        if not usual and (store.is_checkpoint(path) or store.newest(path) is not None):
             return store.locate(path)
-        found = usual[:1] or sorted(path.glob("*.safetensors.index.json")) or sorted(path.glob("*.safetensors"))
+        found = usual[:1] or ending_in(".safetensors.index.json") or ending_in(".safetensors")
         if len(found) > 1:
-            raise ValueError(f"{path} has {listing(each.name for each in found)} and no one index: give one file")
-        found = found or [each for each in sorted(path.iterdir()) if each.suffix in _PICKLES]
-        if not found:
+            raise ValueError(f"{path} has {listing(found)} and no one index: give one file")
+        if not (found := found or ending_in(_PICKLES)):
             raise FileNotFoundError(f"{path} has neither safetensors files nor a checkpoint: give one that has")
-        path = found[0]
-    if path.suffix in _PICKLES or path.name.endswith(".bin.index.json"):
+        path /= found[0]
+    if path.name.endswith((*_PICKLES, ".bin.index.json")):
         raise ValueError(
             f"{path} is a pickle, which cannot be read in parts and can run code: load it once and write it as "
             "safetensors, with save_pretrained or safetensors.torch.save_model"
@@ -118,9 +125,9 @@ def locate(given: store.StrPath) -> Path:
     return path
 
 
-def open_weights(path: Path, model: str, rank: int, world_size: int) -> dict[str, Weight]:
+def open_weights(path: Location, model: str, rank: int, world_size: int) -> dict[str, Weight]:
     """The tensors at a path that `locate` gave. Each worker checks its share of a checkpoint's checksums."""
-    if path.is_dir():
+    if path.size() is None:
         reader = Reader(path)
         models = models_in(reader.manifest)
         if model not in models and len(models) != 1:
@@ -130,23 +137,23 @@ def open_weights(path: Path, model: str, rank: int, world_size: int) -> dict[str
         source.verify(list(weights)[rank::world_size])
         return weights
     try:
-        stored = _indexed(path) if path.suffix == ".json" else read_header(path)
+        stored = _indexed(path) if path.name.endswith(".json") else read_header(path)
     except DamagedFileError as error:
         raise DamagedFileError(f"{error}. Download or copy it again") from None
     return {key: in_files(each) for key, each in stored.items()}
 
 
-def _indexed(index: Path) -> dict[str, Stored]:
+def _indexed(index: Location) -> dict[str, Stored]:
     try:
-        names = {key: PurePath(name) for key, name in json.loads(index.read_bytes())["weight_map"].items()}
+        names = {key: PurePath(name) for key, name in json.loads(index.read())["weight_map"].items()}
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         raise DamagedFileError.at(index, "it is not JSON with a weight_map from keys to files") from None
     for name in names.values():
         # By name alone: the hub's cache holds links to files elsewhere.
         if name.is_absolute() or ".." in name.parts or not name.parts:
             raise ValueError(f"{index} names {name}, which is outside its directory: put the file next to the index")
-    headers = {name: read_header(index.parent / name) for name in dict.fromkeys(names.values())}
+    headers = {name: read_header(index.parent / str(name)) for name in dict.fromkeys(names.values())}
     for key, name in names.items():
         if key not in headers[name]:
-            raise DamagedFileError.at(index.parent / name, f"it lacks {key}, which {index.name} says it has")
+            raise DamagedFileError.at(index.parent / str(name), f"it lacks {key}, which {index.name} says it has")
     return {key: headers[name][key] for key, name in names.items()}

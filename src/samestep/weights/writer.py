@@ -1,9 +1,11 @@
 """Writes an export, a tensor at a time. It appears whole, or what was there stays."""
 
 import json
+import mmap
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -12,11 +14,10 @@ import torch
 from torch import Tensor
 
 from samestep.checkpoint import regions
-from samestep.checkpoint.format import sync
 from samestep.checkpoint.meter import Meter
 from samestep.checkpoint.run import on_main, together
-from samestep.checkpoint.store import PARTIAL_PREFIX, remove_partials
-from samestep.checkpoint.writer import new_token
+from samestep.checkpoint.storage import PARTIAL_PREFIX, Local, Location, new_token, sync
+from samestep.checkpoint.store import remove_partials
 from samestep.tensors import row_count
 from samestep.weights import bits
 from samestep.weights.layout import Layout
@@ -82,9 +83,39 @@ def write_file(workers: Workers, file: Path, outputs: Mapping[str, Output], mete
 
 
 def write_directory(
-    workers: Workers, directory: Path, outputs: Mapping[str, Output], layout: Layout, max_shard_size: int
+    workers: Workers, directory: Location, outputs: Mapping[str, Output], layout: Layout, max_shard_size: int
 ) -> None:
     """Writes what `from_pretrained` loads, and leaves other files there alone. All workers call this together."""
+    if isinstance(directory, Local):
+        _write_locally(workers, directory.path, outputs, layout, max_shard_size)
+        return
+    # An upload that fails starts again, and the workers send each tensor only once.
+    with tempfile.TemporaryDirectory(prefix="samestep-export-") as scratch:
+        _write_locally(workers, Path(scratch), outputs, layout, max_shard_size)
+        on_main(workers, _CALL, lambda: _replace_remote(Path(scratch), directory, layout.stem))
+
+
+def upload(file: Path, target: Location) -> None:
+    with file.open("rb") as stream:
+        target.write([memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))])
+
+
+def _weight_files(stem: str) -> re.Pattern[str]:
+    return re.compile(rf"{stem}(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def _replace_remote(finished: Path, directory: Location, stem: str) -> None:
+    """The old weights go first and the index comes last, so that no mixture of two exports ever loads."""
+    weights = _weight_files(stem)
+    for name in filter(weights.fullmatch, directory.names()):
+        (directory / name).delete()
+    for name in sorted(os.listdir(finished), key=lambda name: (bool(weights.fullmatch(name)), name.endswith(".json"))):
+        upload(finished / name, directory / name)
+
+
+def _write_locally(
+    workers: Workers, directory: Path, outputs: Mapping[str, Output], layout: Layout, max_shard_size: int
+) -> None:
     total = sum(each.like.nbytes for each in outputs.values())
     shards = _shards(outputs, max_shard_size if layout.stem == "model" else total)  # peft reads only one file.
     names = [f"{layout.stem}-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
@@ -102,7 +133,7 @@ def write_directory(
         # An existing directory may be a mount point, and files cannot be renamed into one.
         parent = directory if directory.exists() else directory.parent
         parent.mkdir(parents=True, exist_ok=True)
-        remove_partials(parent, re.escape(f"export-{directory.name}"))
+        remove_partials(Local(parent), re.escape(f"export-{directory.name}"))
         (partial := parent / f"{PARTIAL_PREFIX}export-{directory.name}-{new_token()}").mkdir()
         return partial
 
@@ -146,7 +177,7 @@ def _publish(partial: Path, directory: Path, stem: str) -> None:
         sync(directory.parent)
         return
     # All old files leave before a new one comes, so even a kill among these renames leaves no mixture that loads.
-    weights = re.compile(rf"{stem}(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+    weights = _weight_files(stem)
     new = sorted(os.listdir(partial), key=lambda name: weights.fullmatch(name) is not None)
     old = [name for name in os.listdir(directory) if name in new or weights.fullmatch(name)]
     if folders := [name for name in old if (directory / name).is_dir()]:

@@ -12,9 +12,10 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from samestep.workers import losses
 from samestep.workers.devices import choose_devices
 from samestep.workers.messages import DifferentCalls, Message, threads_that_take_turns
-from samestep.workers.rendezvous import has_process_group, prepare_for_gloo, start_process_group
+from samestep.workers.rendezvous import has_process_group, prepare_for_gloo, refuse_bare_srun, start_process_group
 
 T = TypeVar("T")
 
@@ -53,6 +54,7 @@ class Workers:
                 f"backend={backend!r} is not available in this build of torch: leave it out, or use 'gloo'"
             )
         limit = None if timeout is None else timedelta(seconds=timeout)
+        refuse_bare_srun()
         devices = choose_devices(device)
         if devices[0].type not in ("cpu", "mps"):
             torch.accelerator.set_device_index(devices[0].index)
@@ -138,6 +140,7 @@ class Workers:
 
     def _connect(self) -> None:
         prepare_for_gloo()
+        losses.show_one_traceback(self.rank)
         _ = self.host_group  # Made now, while all workers are here.
         self._tensor_groups[True] = self.new_host_group()
         self._tensor_groups[False] = cast(dist.ProcessGroup, dist.new_group(timeout=self.timeout))

@@ -3,6 +3,7 @@
 import os
 import pickle
 import struct
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from samestep.reporting import workers_named
+from samestep.workers import losses
 
 T = TypeVar("T")
 
@@ -69,13 +71,14 @@ def _describe(calls: list[str]) -> str:
 
 def wait(work: Any) -> None:
     """Waits for a collective. A failure here is nearly always the echo of another worker's, and says so."""
+    losses.waiting.append(since := time.monotonic())
     try:
         work.wait()
     except RuntimeError as error:
-        raise RuntimeError(
-            "this worker lost the others: one of them failed (its error is the cause), was killed, or did not make "
-            f"the same engine calls before the timeout. The connection said: {error}"
-        ) from None
+        raise losses.lost(error) from None
+    finally:
+        losses.waiting.remove(since)
+        losses.waits_ended += 1
 
 
 @contextmanager

@@ -27,6 +27,16 @@ def require_distributed(what: str) -> None:
         )
 
 
+def refuse_bare_srun() -> None:
+    """srun sets this variable for its tasks alone. torchrun and Ray would have said who the workers are."""
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    if tasks.isdigit() and int(tasks) > 1 and "WORLD_SIZE" not in os.environ and not has_process_group():
+        raise RuntimeError(
+            f"srun has started {tasks} tasks without torchrun, so each would train a copy of its own: use `srun "
+            "torchrun ...` with one task on each node. If separate runs are what you want, set WORLD_SIZE=1"
+        )
+
+
 def start_process_group(backend: str, timeout: timedelta | None) -> None:
     """Joins the workers that `RANK`, `WORLD_SIZE` and `MASTER_ADDR` describe."""
     require_distributed(f"WORLD_SIZE={os.environ.get('WORLD_SIZE')}")

@@ -1,0 +1,88 @@
+"""Who holds a run's directory."""
+
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from samestep.checkpoint import claim
+from samestep.checkpoint.storage import location
+from samestep.workers.heartbeat import STOPPED, look_at
+from tests.checkpoint.job import Job, names, run
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+ELSEWHERE = f"{claim.PREFIX}7-0badcafe-1-1"
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    for name, seconds in (("_BEAT_SECONDS", 0.05), ("_PATIENCE_SECONDS", 0.05), ("LAPSE_SECONDS", 0.7)):
+        monkeypatch.setattr(claim, name, seconds)
+
+
+@pytest.fixture(params=["disk", "url"])
+def directory(request, tmp_path):
+    return location(tmp_path if request.param == "disk" else f"memory://{tmp_path}")
+
+
+def test_another_machines_claim_holds_while_it_beats_and_lapses_when_it_stops(directory, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(claim, "_machine", lambda: "0badcafe")
+        theirs = claim.Claim(directory)
+    monkeypatch.setattr(claim, "LAPSE_SECONDS", 30)
+    with pytest.raises(RuntimeError, match="another run is using"):
+        Job().resume(directory.address)
+    theirs.release()
+    (directory / theirs.name).write([b"41"])  # As its machine's death would have left it.
+    monkeypatch.setattr(claim, "LAPSE_SECONDS", 0.5)
+    with pytest.warns(UserWarning, match="taking over .* silent"):
+        assert len(run(directory.address, 2)["losses"]) == 2
+
+
+def test_a_claim_that_a_survivor_ends_is_not_waited_out(directory, monkeypatch):
+    monkeypatch.setattr(claim, "LAPSE_SECONDS", 30)
+    (directory / ELSEWHERE).write([b"41"])
+    threading.Timer(0.3, claim.end, (directory, ELSEWHERE)).start()
+    assert len(run(directory.address, 2)["losses"]) == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads a process's state from /proc")
+def test_on_this_machine_the_process_decides_whether_or_not_it_beats(tmp_path, monkeypatch):
+    with subprocess.Popen(["sleep", "60"]) as holder:
+        file = tmp_path / f"{claim.PREFIX}7-{claim._machine()}-{holder.pid}-{look_at(holder.pid).started}"
+        try:
+            file.write_text("41")
+            with pytest.raises(RuntimeError, match="another run is using"):
+                claim.Claim(location(tmp_path))
+            holder.send_signal(signal.SIGSTOP)
+            while look_at(holder.pid).state != STOPPED:
+                time.sleep(0.01)
+            with pytest.warns(UserWarning, match="taking over"):
+                (taken := claim.Claim(location(tmp_path))).release()
+        finally:
+            holder.kill()
+    (tmp_path / taken.name).unlink()
+    file.write_text("41")
+    claim.Claim(location(tmp_path)).release()  # At once, or it would warn.
+
+
+def test_of_two_runs_that_start_together_the_later_to_look_is_refused(directory, monkeypatch):
+    kind, write = type(directory), type(directory).write
+    rival = directory / f"{claim.PREFIX}1-0badcafe-1-1"
+    monkeypatch.setattr(kind, "write", lambda *args: (write(rival, [b"0"]), write(*args)))
+    with pytest.raises(RuntimeError, match="another run is using"):
+        claim.Claim(directory)
+    assert directory.names() == [rival.name]
+
+
+@pytest.mark.parametrize("successor", [b"41", b""], ids=["running", "finished"])
+def test_a_run_that_was_taken_for_dead_commits_and_prunes_nothing_more(tmp_path, successor):
+    run(tmp_path, 2)
+    job = Job().resume(tmp_path, keep=1)
+    with pytest.raises(RuntimeError, match="another run has taken over"):
+        job.train(4, lambda step: (tmp_path / ELSEWHERE).write_bytes(successor))
+    assert names(tmp_path) == ["step-00000002"]

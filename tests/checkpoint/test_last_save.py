@@ -1,0 +1,248 @@
+"""What survivors save when a worker is lost.
+
+The real kills are in the first tests. The others tell live workers of a loss, as the watch does, at chosen moments.
+"""
+
+import contextlib
+import io
+import json
+import os
+import signal
+import threading
+import time
+import warnings
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader
+
+import samestep
+from benchmarks.faults import Crew, newest, train
+from benchmarks.lost_workers import lost_steps
+from samestep.checkpoint import last_save
+from samestep.checkpoint.format import Reader
+from samestep.checkpoint.tree import decode
+from samestep.optim import AdamW
+from samestep.workers import losses
+from tests.checkpoint.job import Samples, assert_same
+
+job = partial(train, steps=8, every=1000)
+
+
+@pytest.fixture(scope="module")
+def unbroken(pool, tmp_path_factory):
+    return pool(1, job, tmp_path_factory.mktemp("unbroken"))[0][1]
+
+
+def test_runs_that_lose_a_worker_at_random_moments_end_on_the_unbroken_runs_bits(tmp_path):
+    tally = lost_steps(1, "ddp", 0, tmp_path)
+    assert (tally["kills"], tally["runs lost or set back"], tally["kills that lost steps: unsaid"]) == (1, 0, 0)
+    assert tally["runs bit-identical to the unbroken one"] == tally["runs"]
+
+
+def die_in_step(victim, fatal, rank, index):
+    if (rank, index) == (victim, fatal):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_with_replicas_the_main_workers_death_costs_no_step(pool, tmp_path, unbroken):
+    options = {"strategy": "fsdp", "replicas": 2, "during_step": partial(die_in_step, 0, 5)}
+    with Crew(tmp_path, 4, job, tmp_path / "run", **options) as crew:
+        assert crew.wait(60) == [-signal.SIGKILL, 1, 1, 1]
+    for rank in (1, 2, 3):
+        assert "lost the others: worker 0 (killed, or crashed)" in crew.output(rank)
+        assert "Traceback" not in crew.output(rank)
+    assert pool(1, job, tmp_path / "run") == [(5, unbroken)]
+    assert len(os.listdir(tmp_path / "run/step-00000005")) == 3
+
+
+def dying_in_the_last_save(directory):
+    last_save.Write.manifest = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+    job(directory, during_step=partial(die_in_step, 1, 5))
+
+
+def test_a_kill_during_the_last_save_loses_only_what_was_unsaved(pool, tmp_path, unbroken):
+    with Crew(tmp_path, 2, job, tmp_path / "run", during_step=partial(die_in_step, 0, 2)) as crew:
+        crew.wait(60)
+    with Crew(tmp_path, 2, dying_in_the_last_save, tmp_path / "run") as crew:
+        assert crew.wait(60) == [-signal.SIGKILL] * 2
+    assert list(tmp_path.glob("run/step-00000005/worker-*"))
+    assert pool(1, job, tmp_path / "run") == [(2, unbroken)]
+    assert not list(tmp_path.glob("run/step-00000005*"))
+
+
+class Restless(nn.Module):
+    """Its forward pass changes a buffer, BatchNorm's statistics and an attribute."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 3))
+        self.frozen = nn.Linear(3, 3).requires_grad_(False)
+        self.register_buffer("total", torch.zeros(()))
+        self.sizes = []
+
+    def forward(self, x):
+        self.total += 1
+        self.sizes.append(len(x))
+        return self.frozen(self.blocks(x))
+
+
+class WithExtraState(Restless):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.inner = 0, io.StringIO()
+
+    def forward(self, x):
+        self.calls += 1
+        self.inner.write("x")
+        return super().forward(x)
+
+    def get_extra_state(self):
+        return self.inner.getvalue()
+
+    def set_extra_state(self, state):
+        self.inner = io.StringIO(state)
+
+
+def told_of_a_loss(
+    directory, meddle=None, moment="forward", ranks=(0, 1, 2, 3), every=None, own=False, kind=Restless, **options
+):
+    """What this worker says when it is told of a loss in step 3, before which the loop has changed much."""
+    engine = samestep.Engine(seed=0, device="cpu", check_every=None, **options)
+    model = engine.prepare_model(kind(), save="trainable")
+    optimizer = engine.prepare_optimizer(AdamW(model.blocks.parameters(), lr=0.01))
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    engine.prepare_ema(model, 0.5)
+    loader = engine.prepare_data_loader(DataLoader(Samples(32), 16, shuffle=True), micro_batch_size=2)
+    teacher, tied = nn.BatchNorm1d(2), torch.zeros(2)
+    log = {"steps": [], "tied": tied, "again": tied}
+    extra = {"scheduler": scheduler, "log": samestep.PerWorker(log) if own else log, "teacher": teacher}
+    engine.checkpoint(directory, every=every, keep=None, extra=extra)
+    said = io.StringIO()
+
+    def tell(now):
+        if (step.index, now) == (3, moment) and engine.rank in ranks:
+            with contextlib.redirect_stderr(said):
+                thread = threading.Thread(target=losses.tell_listeners, kwargs={"is_leaving": False})
+                thread.start()
+                thread.join()
+
+    model.blocks[2].register_forward_hook(lambda *_: tell("forward"))
+    with warnings.catch_warnings(action="ignore"):
+        for step in engine.steps(loader, max_steps=4, progress=False):
+            log["steps"].append(step.index)
+            tied += 1
+            teacher(torch.randn(4, 2))
+            if step.index % 2:
+                model.blocks[2].p += 0.1
+            optimizer.param_groups[0]["weight_decay"] *= 2
+            if meddle:
+                meddle(engine.rank, step.index, model, optimizer, log)
+            for x, y in step:
+                engine.backward(nn.functional.cross_entropy(model(x), y))
+            engine.step(optimizer)
+            tell("update")
+            scheduler.step()
+    return said.getvalue()
+
+
+def contents(path):
+    """All that a checkpoint holds, however it is cut into files."""
+    reader = Reader(path)
+    reader.verify(reader.tensors)
+    shared = json.loads(json.dumps(reader.manifest["shared"]).replace('"$checksum"', '"checksum"'))
+    return reader.manifest["step"], {name: decode(each, reader.read, None) for name, each in shared.items()}
+
+
+@pytest.mark.parametrize(
+    ("workers", "ranks", "options"),
+    [(2, [1], {"kind": WithExtraState}), (4, [0, 1, 2, 3], {}), (4, [1, 2, 3], {"strategy": "fsdp", "replicas": 2})],
+)
+def test_from_inside_a_forward_pass_it_saves_what_the_steps_end_would_have(pool, tmp_path, workers, ranks, options):
+    said = pool(workers, told_of_a_loss, tmp_path / "last", ranks=ranks, **options)
+    assert any("has made a last save, of step 3" in each for each in said), said
+    pool(workers, told_of_a_loss, tmp_path / "ordinary", ranks=[], every=3, **options)
+    found, expected = (contents(tmp_path / each / "step-00000003") for each in ("last", "ordinary"))
+    if "replicas" in options:  # Frozen shards are stored, not only their checksums.
+        for key in ("frozen.weight", "frozen.bias"):
+            assert torch.is_tensor(found[1]["models"]["model"].pop(key))
+            del expected[1]["models"]["model"][key]
+    assert_same(found, expected)
+    assert_same(*(contents(tmp_path / each / "step-00000004") for each in ("last", "ordinary")))
+
+
+def through_data(rank, index, model, optimizer, log):
+    if index == 3:
+        model.blocks[0].weight.data[2, 1] *= 1.001
+
+
+def momentum_reset(rank, index, model, optimizer, log):
+    if index == 3:
+        optimizer.state[model.blocks[0].weight]["exp_avg"].zero_()
+
+
+def only_the_main_worker_logs(rank, index, model, optimizer, log):
+    log["tied"] += rank == 0
+
+
+def unpicklable(rank, index, model, optimizer, log):
+    log["cycle"] = log if (rank, index) == (0, 1) else None
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"moment": "update"}, "the next step's update has begun"),
+        ({"meddle": through_data}, "the script has changed a weight"),
+        ({"meddle": momentum_reset}, "the script has changed the optimizer's state"),
+        ({"meddle": only_the_main_worker_logs}, "its extra is not known to be the main worker's"),
+        ({"meddle": unpicklable}, "keeping a step's state raised"),
+        ({"own": True}, "each worker has its own state of log"),
+        ({"strategy": "zero"}, "each worker holds state that no other does"),
+    ],
+)
+def test_it_is_declined_with_a_reason(pool, tmp_path, options, reason):
+    assert f"worker 1 makes no last save, since {reason}" in pool(2, told_of_a_loss, tmp_path, ranks=[1], **options)[1]
+    assert not list(tmp_path.glob("step-00000003/*"))
+
+
+def with_one_shard(directory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(last_save, "_OFFER_PATIENCE_SECONDS", 0)
+        return told_of_a_loss(directory, ranks=[0], strategy="fsdp", replicas=2)
+
+
+def test_a_shard_that_no_survivor_has_at_that_step_is_named(pool, tmp_path):
+    assert "no worker has offered shard 1 of step-00000003" in pool(4, with_one_shard, tmp_path)[0]
+    assert not (tmp_path / "step-00000003/manifest.json").exists()
+
+
+class Sluggish:
+    calls = 0
+
+    def state_dict(self):
+        self.calls, started = self.calls + 1, time.thread_time()
+        while dist.get_rank() == 1 and time.thread_time() < started + 0.02:
+            pass
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def with_sluggish_extra(directory):
+    engine, sluggish, calls = samestep.Engine(device="cpu"), Sluggish(), []
+    engine.checkpoint(directory, extra={"sluggish": sluggish})
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        calls = [sluggish.calls for _ in engine.steps(max_steps=14, progress=False)]
+    return calls[-1] - calls[0], [str(each.message) for each in caught]
+
+
+def test_a_run_whose_steps_are_costly_to_keep_is_told_and_keeps_no_more(pool, tmp_path):
+    (calls, (warning,)), other = pool(2, with_sluggish_extra, tmp_path)
+    assert "will go back to its latest checkpoint, since keeping each step's state" in warning
+    assert (calls, other) == (last_save.MOST_TIMES + 1, (calls, []))
+    assert newest(tmp_path) == 14
