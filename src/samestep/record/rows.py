@@ -1,0 +1,49 @@
+"""One step of the record, as a dict and as a line of JSON."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+Row = dict[str, Any]
+
+RESULTS = ("loss", "grad_norm", "weight_norm")
+TIMES = ("seconds", "samples_per_second")
+FIELDS = (
+    *("step", "epoch", *RESULTS, "lr", "skipped", "loss_scale"),
+    *("samples", "micro_batches", "batch", "contents", "options", *TIMES),
+)
+"""Every row has these. Its other keys are logged values, and updates by their optimizers' names."""
+
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
+
+
+def to_line(row: Mapping[str, Any]) -> str:
+    """JSON has no numbers that are not finite, so those are written as strings."""
+    try:
+        return _ENCODER.encode(row)
+    except ValueError:
+        return _ENCODER.encode({key: _spelled(value) for key, value in row.items()})
+
+
+def from_line(line: str) -> Row:
+    """Raises `ValueError` unless the line is a step's."""
+    try:
+        row = json.loads(line)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if type(row) is not dict or type(row.get("step")) is not int:
+        raise ValueError('it is not an object with a whole number for "step"')
+    if 'NaN"' in line or 'Infinity"' in line:
+        return {key: _NOT_FINITE.get(value, value) if type(value) is str else value for key, value in row.items()}
+    return row
+
+
+def numbers_of(row: Row) -> dict[str, float]:
+    """What can be drawn against the step."""
+    return {key: float(value) for key, value in row.items() if key != "step" and isinstance(value, int | float)}
+
+
+def _spelled(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
