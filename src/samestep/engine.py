@@ -90,6 +90,8 @@ class Engine:
         devices: every GPU that this worker was given, or else the CPU.
     """
 
+    _checkpointer_type = checkpoint.Checkpointer  # `samestep replay` has one that saves nothing.
+
     def __init__(
         self,
         *,
@@ -146,9 +148,10 @@ class Engine:
         )
         members = Members(loss_scaler, self._generators, checks, self._stopwatch)
         self._machine = StepMachine(strategy_, members, run.models, numbers_on)
-        self._loop = Loop(run, self._machine, members, strategy_.reshard, seed_was_given=seed is not None)
+        self._loop = Loop(run, self._machine, members, strategy_, seed_was_given=seed is not None)
         run.parts |= {"progress": self._loop, "loss_scale": loss_scaler, "reduction": strategy_.gradients}
         run.adopt, run.export_layout = self._machine.refresh, stored_layout
+        run.write_record = self._loop.recorder.write
         run.shards = self.world_size // replicas if strategy_.cuts_weights else 1
         run.updates_begun = partial(updates_begun, self._machine.optimizers)
         self._loss_scale = loss_scaler
@@ -363,7 +366,8 @@ class Engine:
         if loader is None:
             return self._loop.steps(NoData(self._workers), Limits(None, max_steps), progress)
         source = Zipped(loader) if isinstance(loader, tuple) else loader
-        source.deal(self._strategy.gradients.reduces_every_backward, self._strategy.gradients.in_rounds)
+        gradients = self._strategy.gradients
+        source.deal(gradients.reduces_every_backward, gradients.in_rounds, self._loop.checkpointer is not None)
         if self._bitwise:
             source.check_bitwise()
         return self._loop.steps(source, Limits(epochs, max_steps), progress)
@@ -412,7 +416,7 @@ class Engine:
         """
         with noticing_loss():
             result = self._machine.step(optimizers, clip_norm)
-        self._loop.after_update()
+        self._loop.after_update(optimizers, clip_norm)
         return result
 
     def discard(self) -> None:
@@ -459,6 +463,24 @@ class Engine:
         self._settle()
         return means
 
+    def log(self, values: Mapping[str, Any], *, weight: float | torch.Tensor | None = None) -> None:
+        """Adds numbers to this step's row of the record, and to the progress bar and sinks. It never waits for a GPU.
+
+        In a micro-batch, each is a mean over `weight` items (by default, its samples), and the row gets the mean over
+        the global batch. Elsewhere in a step it is the value, which one worker or all may log.
+        """
+        self._machine.log(values, weight)
+
+    def track(self, sink: Literal["tensorboard"] | Callable[[int, dict[str, float]], object]) -> None:
+        """Sends the numbers of each step's row to TensorBoard, or to a function `sink(step, values)`.
+
+        That runs on the main worker. If it fails, a warning says so and training goes on. TensorBoard's files go to
+        `tensorboard/` in the run's directory. Call this before `steps`.
+        """
+        if self._loop.is_running():
+            raise RuntimeError("call engine.track before engine.steps, so that the sink gets every step")
+        self._loop.recorder.sinks.add(sink)
+
     def barrier(self) -> None:
         """Waits for all workers."""
         raise_deferred()
@@ -483,11 +505,13 @@ class Engine:
         extra: Mapping[str, Any] | None = None,
         overrides: Mapping[str, Any] | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        best: str | tuple[str, str] | None = None,
     ) -> int:
         """Resumes from the newest whole checkpoint in `directory`, and returns its step, or 0.
 
         From then on `steps` saves between two steps: every `every`, at its end, and on SIGTERM or Ctrl-C, after which
         it raises `SystemExit(128 + signal)`. If a worker dies, the others save the last finished step if they can.
+        The directory also gets a record of every step, which `samestep.read_record` returns.
 
         Args:
             directory: a path that all workers share, or an fsspec URL such as `"s3://bucket/run"`.
@@ -496,12 +520,14 @@ class Engine:
             extra: as in `load`.
             overrides: as in `load`.
             storage_options: for the URL's file system, such as its endpoint and keys.
+            best: the name of a value that you `log`. The step at which it was lowest is kept too, as `best/`. For the
+                highest, give `(name, "max")`.
         """
         if self._loop.checkpointer is not None or self._loop.is_running():
             raise RuntimeError("call engine.checkpoint once, before engine.steps; engine.save makes further copies")
         self._settle()
         self._machine.allow("checkpoint")
-        checkpointer = checkpoint.Checkpointer(self._run, directory, every, keep, extra, storage_options)
+        checkpointer = self._checkpointer_type(self._run, directory, every, keep, extra, storage_options, best)
         checkpointer.resume(overrides)
         self._loop.checkpointer, self._registry.closed = checkpointer, True
         self._machine.train_only_in_steps("engine.checkpoint")

@@ -50,3 +50,8 @@ def listing(names: Iterable[Any], limit: int = 5) -> str:
 def workers_named(ranks: Sequence[int]) -> str:
     """As in "worker 2", or "workers 0, 1"."""
     return f"worker{'s' if len(ranks) > 1 else ''} {listing(ranks)}"
+
+
+def printable(name: str) -> str:
+    """A name of the user's, with whatever a terminal would take as a command spelt out."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)

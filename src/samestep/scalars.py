@@ -43,3 +43,8 @@ def on_device(value: Scalar, device: torch.device) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value.to(device, torch.float64)
     return torch.full((), value, dtype=torch.float64, device=device)
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, so that the tensors made now have no values yet."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -80,7 +80,7 @@ def overlapping(tensors: Iterable[torch.Tensor]) -> set[torch.Tensor]:
 def fingerprint(tensor: torch.Tensor, start: int = 0) -> int:
     """A checksum of a tensor's bits, which any one flipped bit changes. It waits for a GPU, but copies little.
 
-    It is for comparing live tensors, and may change between releases.
+    Records store those of batches, so a change to it makes `samestep diff` blame the data.
     """
     for part in dense_parts(tensor):
         data = part.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from torch.optim.lr_scheduler import LRScheduler
 
 from samestep.checkpoint import claim, ray_storage, store
+from samestep.checkpoint.best import Best
 from samestep.checkpoint.capture import capture, find_frozen
 from samestep.checkpoint.foresight import foresee, note_start, shapes_in
 from samestep.checkpoint.format import Reader
@@ -50,11 +51,13 @@ class Checkpointer:
         keep: int | None = 3,
         extra: Mapping[str, Any] | None = None,
         options: Options = None,
+        best: str | tuple[str, str] | None = None,
     ) -> None:
         if not (_is_count(every) or (isinstance(every, timedelta) and every > timedelta(0))):
             raise ValueError(f"every must be a whole number of at least 1, a positive timedelta or None, not {every!r}")
         if not _is_count(keep):
             raise ValueError(f"keep must be a whole number of at least 1, or None, not {keep!r}")
+        self.best = None if best is None else Best(best, options)
         self._run, self._workers = run, run.workers
         self.directory = self._together(lambda: location(directory, options))
         self._every, self._keep, self._extra = every, keep, checked_extra(extra)
@@ -93,6 +96,8 @@ class Checkpointer:
             self._on_main(lambda: store.check_run_directory(self.directory))
             self._check_storage()
             self._on_main(self._take_claim)
+            if self.best is not None:
+                self.best.look(self._run, self.directory)
             reported = self._on_main(partial(ray_storage.fetch, self.directory)) if self._is_reported else None
             reader, damaged = self._newest_whole()
             if reader is None:
@@ -121,6 +126,11 @@ class Checkpointer:
             self._has_just_resumed = False
             # One that has moved was built for this step, with `last_epoch`.
             self._warn_of([each for each in left_out(self._run, self._extra) if each.last_epoch <= 0])
+
+    def check_claim(self) -> None:
+        """Raise if another run has taken the directory over."""
+        if (held := self._claim) is not None:
+            claim.check(self.directory, held.name)
 
     def release(self) -> None:
         """Let go of the directory unless a write is in flight, so that a process which lives on does not hold it."""
@@ -224,18 +234,15 @@ class Checkpointer:
 
     def _commit(self, destination: Destination, step: int, manifest: dict[str, Any]) -> None:
         """On the main worker's writing thread: publish a checkpoint, and clear away those that it supersedes."""
-        self._check_claim()
+        self._run.write_record()
+        self.check_claim()
         destination.publish(manifest, read_back=self._newest is None)
-        self._check_claim()  # This machine may have been frozen in between.
+        self.check_claim()  # This machine may have been frozen in between.
         if self._newest is None or self._newest > step:
             store.abandon_after(self.directory, step)
         self._newest = step
         if self._keep is not None:
             store.prune(self.directory, step, self._keep)
-
-    def _check_claim(self) -> None:
-        if self._claim is not None:
-            claim.check(self.directory, self._claim.name)
 
     def _take_claim(self) -> str:
         if self._claim is None:

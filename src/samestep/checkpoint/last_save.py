@@ -177,6 +177,7 @@ class LastSave:
             return self._without_other_shards(path)
         manifest = write.manifest(destination, [json.loads(reports[each][0][1].read()) for each in range(shards)])
         claim.check(self._directory, self._claim)
+        self._run.write_record()
         destination.publish(manifest, read_back=False)
         store.abandon_after(self._directory, finished.step)
         return f"has made a last save, of step {finished.step}, in {path}"

@@ -67,6 +67,8 @@ class Run:
     """It grows just before an optimizer changes anything. None if one does so in every backward pass."""
     adopt: Callable[[Optimizer], None] = lambda optimizer: None
     """Tells the engine that an optimizer has gained parameters, so that `rows` covers them."""
+    write_record: Callable[[], None] = lambda: None
+    """Stores the record of the steps so far. Any thread of any worker may call it."""
     writes: list[Future[None]] = field(default_factory=list)
     """The background work of the latest save, until its outcome has been taken."""
     extra: dict[str, Any] = field(default_factory=dict)

@@ -166,15 +166,24 @@ def _merge(reports: list[Report]) -> dict[str, Any]:
     }
 
 
-def save(run: Run, path: StrPath, extra: Mapping[str, Any] | None = None, options: Options = None) -> None:
-    """Write one checkpoint of `run` and `extra`, replacing any at `path`. Every worker must call it."""
+def save(
+    run: Run,
+    path: StrPath | Location,
+    extra: Mapping[str, Any] | None = None,
+    options: Options = None,
+    more: Mapping[str, Any] | None = None,
+) -> None:
+    """Write one checkpoint of `run` and `extra`, replacing any at `path`. Every worker must call it.
+
+    `more` is added to its manifest.
+    """
 
     def stage() -> Write:
         objects = with_schedulers(run, checked_extra(extra))
         header = {"step": run.steps_done, "starting_values": fixed_values(run, objects), "overrides": {}}
         snapshot = capture(run, objects)
         foresee(run, objects, snapshot)
-        return Write(run, snapshot, Staging(), header)
+        return Write(run, snapshot, Staging(), {**header, **(more or {})})
 
     def choose() -> Location:
         store.check_destination(target := location(path, options))

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import samestep
 
-_COMMANDS = ("demo", "verify", "inspect", "export")
+_COMMANDS = ("demo", "verify", "inspect", "diff", "replay", "export")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="samestep", description="Try samestep, test a script, or open a checkpoint.")
+    parser = argparse.ArgumentParser(prog="samestep", description="Try samestep, test a script, or look into a run.")
     parser.add_argument("--version", action="version", version=f"samestep {samestep.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name in _COMMANDS:

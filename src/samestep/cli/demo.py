@@ -4,6 +4,8 @@ import argparse
 import codecs
 import hashlib
 import math
+import shlex
+import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -26,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text", type=Path, metavar="FILE", help="train on this text, not on Python's documentation")
     parser.add_argument("--workers", type=_at_least(1), default=2, metavar="N", help="default: %(default)s")
     parser.add_argument("--steps", type=_at_least(1), metavar="N", help="default: 600, or 150 with --plot")
+    parser.add_argument("--directory", type=Path, metavar="DIR", help="the run's directory (default: one in runs/)")
     parser.add_argument(
         "--plot",
         type=Path,
@@ -42,8 +45,9 @@ def run(args: argparse.Namespace) -> int:
             return demo_plot.compare(text, args.workers, args.steps or 150, args.plot)
         steps = args.steps or 600
         # Named for what decides the result, so that another text or length starts afresh. The workers do not.
-        directory = Path("runs", f"demo-{steps}-{hashlib.sha256(text.encode()).hexdigest()[:8]}")
+        directory = args.directory or Path("runs", f"demo-{steps}-{hashlib.sha256(text.encode()).hexdigest()[:8]}")
         samestep.launch(show, text, steps, directory, workers=args.workers)
+        print(_what_next(args, steps, directory))
     except (OSError, ValueError, RuntimeError) as error:
         print(f"samestep demo: {error}", file=sys.stderr)
         return 1
@@ -51,6 +55,33 @@ def run(args: argparse.Namespace) -> int:
         print("Stopped. Run the same command to go on, with any number of --workers.", file=sys.stderr)
         raise
     return 0
+
+
+def _what_next(args: argparse.Namespace, steps: int, directory: Path) -> str:
+    """Commands that work as they are printed, from the working directory."""
+    program = Path(sys.argv[0])
+    command = "samestep" if shutil.which("samestep") == str(program) else _short(program)
+    if program.name != "samestep":
+        command = f"{_short(Path(sys.executable))} -m samestep"
+    same = ("" if args.steps is None else f" --steps {steps}") + (
+        "" if args.text is None else f" --text {_short(args.text)}"
+    )
+    run, other = _short(directory), _short(directory.with_name(f"{directory.name}-again"))
+    script = f"{_short(Path(__file__))}{same}" + (f" --directory {run}" if args.directory else "")
+    return (
+        f"The run, with its checkpoints and its record of every step, is in {directory}. Try:\n\n"
+        f"  # Sum it up.\n  {command} inspect {run}\n"
+        f"  # Rerun its last steps on one worker, to the bit, and list the last one's samples.\n"
+        f"  {command} replay --step {steps - 1} {script}\n"
+        f"  # Train again on another number of workers, and compare every step.\n"
+        f"  {command} demo{same} --workers {2 if args.workers == 1 else 1} --directory {other}\n"
+        f"  {command} diff {run} {other}"
+    )
+
+
+def _short(path: Path) -> str:
+    path = path.expanduser().absolute()
+    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
 
 
 def read_text(path: Path) -> str:
@@ -86,3 +117,8 @@ def _at_least(lowest: int) -> Callable[[str], int]:
         return int(text)
 
     return count
+
+
+if __name__ == "__main__":  # as a script for `samestep replay`
+    add_arguments(_parser := argparse.ArgumentParser())
+    sys.exit(run(_parser.parse_args()))

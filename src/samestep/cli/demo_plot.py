@@ -9,12 +9,13 @@ from typing import Any
 import samestep
 from samestep.cli.demo_training import train
 from samestep.cli.gpt import Corpus
+from samestep.cli.pictures import new_figure
 
 Losses = dict[int, float]
 
 
 def compare(text: str, workers: int, steps: int, path: Path) -> int:
-    figure = _new_figure(path)
+    figure = new_figure(path, height=3.6)
     if workers < 2:
         raise ValueError("--plot compares one worker with several: give --workers 2 or more")
     kill_at = steps * 3 // 5
@@ -34,43 +35,26 @@ def compare(text: str, workers: int, steps: int, path: Path) -> int:
     return 0
 
 
-def _new_figure(path: Path) -> Any:
-    """A figure, once it is known that it can be saved: the training takes a minute."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise RuntimeError("--plot needs matplotlib: install it, or samestep's 'plot' extra") from None
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
-    formats = figure.canvas.get_supported_filetypes()
-    if path.suffix[1:].lower() not in formats:
-        raise ValueError(f"{path} does not name a picture: end it in one of .{', .'.join(formats)}")
-    if not path.parent.is_dir():
-        raise ValueError(f"there is no directory {path.parent} for the picture: make it first")
-    return figure
-
-
 def _run(title: str, text: str, steps: int, directory: Path, workers: int, kill_at: int | None = None) -> Losses:
     print(f"{title}:", flush=True)
-    log = directory.with_suffix(".losses")
     try:
-        samestep.launch(_work, text, steps, directory, log, kill_at, workers=workers)
+        samestep.launch(_work, text, steps, directory, kill_at, workers=workers)
     except RuntimeError as error:
         if kill_at is None or "SIGKILL" not in str(error):
             raise
-    return {int(step): float(loss) for step, loss in map(str.split, log.read_text().splitlines())}
+        return {}
+    return {row["step"]: row["loss"] for row in samestep.read_record(directory)}
 
 
-def _work(text: str, steps: int, directory: Path, log: Path, kill_at: int | None) -> None:
+def _work(text: str, steps: int, directory: Path, kill_at: int | None) -> None:
     engine = samestep.Engine(seed=0, bitwise=True)
 
-    def note(step: int, loss: float) -> None:
-        if engine.is_main:
-            with log.open("a") as file:
-                print(step, repr(loss), file=file)
-            if step == kill_at:
-                os.kill(os.getpid(), signal.SIGKILL)
+    def kill(step: int, values: dict[str, float]) -> None:
+        if step == kill_at:
+            os.kill(os.getpid(), signal.SIGKILL)
 
-    train(engine, Corpus(text), steps, directory, note)
+    engine.track(kill)
+    train(engine, Corpus(text), steps, directory)
 
 
 def _draw(figure: Any, curves: dict[str, Losses], kill_at: int, difference: float) -> None:

@@ -1,7 +1,6 @@
 """The training loop of `samestep demo`, with or without `--plot`."""
 
 import math
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -14,13 +13,7 @@ from samestep.optim import AdamW
 _WARM_UP = 20
 
 
-def train(
-    engine: samestep.Engine,
-    corpus: Corpus,
-    steps: int,
-    directory: Path,
-    on_step: Callable[[int, float], None] | None = None,
-) -> tuple[GPT, float]:
+def train(engine: samestep.Engine, corpus: Corpus, steps: int, directory: Path) -> tuple[GPT, float]:
     """Trains, or goes on from a checkpoint. Returns the model and its held-out loss."""
     model = engine.prepare_model(GPT(len(corpus.alphabet), dropout=0.05))
     optimizer = engine.prepare_optimizer(AdamW(model.parameters(), lr=5e-3, betas=(0.9, 0.99)))
@@ -35,9 +28,7 @@ def train(
     for step in engine.steps(loader, max_steps=steps):
         for codes, targets in step:
             engine.backward(next_character_loss(model, codes, targets), weight=targets.numel())
-        result = engine.step(optimizer, clip_norm=1.0)
+        engine.step(optimizer, clip_norm=1.0)
         scheduler.step()
-        if on_step is not None:
-            on_step(step.index, result.loss)
 
     return model, engine.evaluate(held_out, lambda batch: {"loss": next_character_loss(model, *batch)})["loss"]

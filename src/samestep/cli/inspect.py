@@ -1,4 +1,4 @@
-"""Show what a checkpoint holds, and whether its checksums hold."""
+"""Sum up a run, and show what a checkpoint holds and whether its checksums hold."""
 
 import argparse
 import json
@@ -14,17 +14,26 @@ from samestep.checkpoint.meter import Meter, in_bytes
 from samestep.checkpoint.regions import DamagedFileError
 from samestep.checkpoint.storage import location
 from samestep.checkpoint.tree import DTYPES, tensor_names
+from samestep.cli.inspect_run import facts_of_run
+from samestep.record.files import Record
+from samestep.reporting import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", help="a checkpoint, or a run's directory for its newest; a path or a URL")
+    parser.add_argument("checkpoint", help="a checkpoint, or a run's directory; a path or a URL")
     parser.add_argument("--tensors", action="store_true", help="list every tensor too")
 
 
 def run(args: argparse.Namespace) -> int:
     """Returns 0 for a whole checkpoint, 1 for a damaged one, and 2 if there is none that this version can read."""
     try:
-        path = store.locate(location(args.checkpoint))
+        if (record := Record(location(args.checkpoint))).steps:
+            for label, text in facts_of_run(record):
+                _show(label, text)
+            if store.newest(record.run) is None and not store.is_checkpoint(record.run):
+                return 0
+            print()
+        path = store.locate(record.run)
         _show("checkpoint", path)
         manifest = read_manifest(path)
         for label, text in _facts(manifest):
@@ -45,11 +54,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _show(label: str, text: Any) -> None:
-    print(f"{label:<11} {text}")
+    print(f"{label:<11} {printable(str(text))}")
 
 
 def _facts(manifest: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     yield "step", manifest["step"]
+    if best := manifest.get("best"):
+        yield "best", f"{best['name']} was {best['value']}, its {best['mode']} so far"
     yield "written", f"{manifest['created']} by {manifest['world_size']} worker(s), format {manifest['version']}"
     yield "size", f"{in_bytes(sum(manifest['files'].values()))} in {len(manifest['files'])} file(s)"
     yield "settings", _plain(manifest["settings"])

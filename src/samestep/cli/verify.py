@@ -8,18 +8,12 @@ from pathlib import Path
 
 import torch
 
+from samestep.cli.scripts import TOLERANCE_FP32, TOLERANCE_NARROW, ScriptError, add_script_arguments
 from samestep.cli.verify_carried import lost_state, repeatable, reset_variables, unlike_state
 from samestep.cli.verify_compare import Change, Difference, History, does_the_same_work, first_difference
 from samestep.cli.verify_probe import START, Trial, read_records, read_warnings, run_script
 from samestep.reporting import listing
 from samestep.workers.launch import launch
-
-# Rounding to 16 or 8 bits turns a change in the last bit of a sum into one that is thousands of times larger.
-_TOLERANCE_FP32, _TOLERANCE_NARROW = 1e-3, 1e-1
-
-
-class ScriptError(Exception):
-    """The script could not be put to the test."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,10 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="T",
         help=f"the relative difference allowed between numbers of workers without bitwise=True "
-        f"(default: {_TOLERANCE_FP32}, or {_TOLERANCE_NARROW} with 16-bit precision or narrow optimizer state)",
+        f"(default: {TOLERANCE_FP32}, or {TOLERANCE_NARROW} with 16-bit precision or narrow optimizer state)",
     )
-    parser.add_argument("script", metavar="SCRIPT", help="a Python file that trains with samestep.Engine")
-    parser.add_argument("args", metavar="ARGS", nargs=argparse.REMAINDER, help="the script's own arguments")
+    add_script_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -111,7 +104,7 @@ class _Verification:
     def _scales(self) -> bool:
         tolerance = None if self.facts["bitwise"] else self.args.tolerance
         if tolerance is None and not self.facts["bitwise"]:
-            tolerance = _TOLERANCE_NARROW if self.facts["rounds"] else _TOLERANCE_FP32
+            tolerance = TOLERANCE_NARROW if self.facts["rounds"] else TOLERANCE_FP32
         several = self._trial(f"{self.args.workers} workers", "several", workers=self.args.workers)
         difference = first_difference(self.expected, several, range(START, self.args.steps), tolerance)
         if difference is None and does_the_same_work(several):

@@ -2,17 +2,14 @@
 
 import inspect
 import json
-import multiprocessing
 import os
 import pickle
 import re
-import runpy
 import signal
-import sys
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,9 +22,9 @@ from torch import Tensor, nn
 import samestep
 from samestep.checkpoint import store
 from samestep.checkpoint.storage import Local, StrPath, location
+from samestep.cli.scripts import EnoughSteps, run_with, set_threads
 from samestep.cli.verify_variables import Value, script_values, tensor_checksum, tensor_digest, tensor_sample
 from samestep.nested import children, tensors_in
-from samestep.workers import Workers
 
 START = -1
 
@@ -178,9 +175,14 @@ def recording_engine(trial: Trial) -> type:
 
         def checkpoint(self, directory: StrPath, **options: Any) -> Any:
             self.__directory = scratch(directory)
-            done = super().checkpoint(self.__directory, **{**options, "every": trial.kill_after})
+            done = super().checkpoint(
+                self.__directory, **{**options, "every": trial.kill_after, "storage_options": None}
+            )
             self.__extra = dict(options.get("extra") or {})
             return done
+
+        def track(self, sink: Any) -> None:
+            """A trial is no run of the user's, and must not show up among them."""
 
         def save(self, path: StrPath, **options: Any) -> Any:
             return super().save(scratch(path), **options)
@@ -244,7 +246,7 @@ def recording_engine(trial: Trial) -> type:
                     time.sleep(0.01)
                 os.kill(os.getpid(), signal.SIGKILL)
             if self.__done >= trial.steps:
-                raise _EnoughSteps
+                raise EnoughSteps
 
         def __write(self, record: Record) -> None:
             models, optimizers = self._run.models, self._run.optimizers
@@ -260,15 +262,6 @@ def recording_engine(trial: Trial) -> type:
             (trial.output / f"record-{self.rank}-{record.index}").write_bytes(pickle.dumps(record))
 
     return Engine
-
-
-class _EnoughSteps(BaseException):
-    """Ends the script, past any `except Exception` in it."""
-
-
-def _launch_here(fn: Callable[..., Any], *args: Any, **options: Any) -> list[Any]:
-    """Stands in for `samestep.launch`: the workers exist already, and each is running the script."""
-    return Workers.join().exchange("the end of samestep.launch", fn(*args))
 
 
 def _note_warnings(file: Path) -> None:
@@ -292,23 +285,5 @@ def run_script(trial: Trial) -> None:
     """Run the script in this worker as `python` would, with its output in a file."""
     rank = os.environ.get("RANK", 0)
     _note_warnings(trial.output / f"warnings-{rank}")
-    with (trial.output / f"log-{rank}").open("wb") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    os.environ["OMP_NUM_THREADS"] = str(trial.threads)
-    torch.set_num_threads(trial.threads)
-    # Being spawned has made that this process's way to start loader processes too.
-    multiprocessing.set_start_method(None, force=True)
-    engine = recording_engine(trial)
-    for module in (samestep, inspect.getmodule(samestep.Engine)):
-        vars(module)["Engine"] = engine
-    vars(samestep)["launch"] = _launch_here
-    sys.argv = list(trial.command)
-    sys.path.insert(0, str(Path(trial.command[0]).resolve().parent))
-    try:
-        runpy.run_path(trial.command[0], run_name="__main__")
-    except _EnoughSteps:
-        pass
-    except SystemExit as stop:
-        if stop.code:
-            raise RuntimeError(f"the script exited with {stop.code!r}") from stop
+    set_threads(trial.threads)
+    run_with(recording_engine(trial), trial.command, trial.output / f"log-{rank}")

@@ -1,4 +1,4 @@
-"""Looks inside batches: to slice one that came ready-made, and to compare one between workers."""
+"""Looks inside batches: to slice one that came ready-made, and to compare one between workers or runs."""
 
 import zlib
 from array import array
@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from samestep.nested import children, map_leaves
+from samestep.nested import children, map_leaves, tensors_in
+from samestep.tensors import fingerprint as tensor_fingerprint
 
 
 class Rows:
@@ -62,3 +63,20 @@ def fingerprint(value: Any, start: int = 0) -> int:
     if isinstance(value, np.ndarray):
         return fingerprint(value.tolist(), start) if value.dtype == object else zlib.crc32(value.tobytes(), start)
     return zlib.crc32(repr(value).encode(), start) if isinstance(value, str | bytes | Number) else start
+
+
+def contents_of(micro_batch: Any, place: int) -> int:
+    """A checksum of all its values on the host. Its parts add up, since a dict's order may differ between processes."""
+    total, pending = 0, [micro_batch]
+    while pending:
+        value = pending.pop()
+        with suppress(Exception):  # A batch can hold anything, and the record must not be what ends a run.
+            if isinstance(value, torch.Tensor):
+                total += tensor_fingerprint(value, place) if value.is_cpu else 0
+            elif isinstance(value, np.ndarray | str | bytes | Number):
+                total += fingerprint(value, place)
+            elif type(value) is list and value and type(value[0]) in (int, float):
+                total += zlib.crc32(array("d", value), place)
+            else:
+                pending += tensors_in(value) if (items := children(value)) is None else items
+    return total

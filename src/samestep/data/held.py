@@ -11,6 +11,7 @@ import torch
 from samestep.data.batches import fingerprint
 from samestep.data.plan import cut_global
 from samestep.data.share import Place, Share
+from samestep.data.sketches import Trace
 from samestep.dividing import places_of
 from samestep.nested import children, map_leaves, tensors_in
 from samestep.tensors import fingerprint as tensor_fingerprint
@@ -43,8 +44,9 @@ def share_of(batch: Any, micro_batch_size: int | None, workers: Workers, in_roun
     counts, in_order = [len(cuts) for cuts in plan], [cut for cuts in plan for cut in cuts]
     own = [in_order[place] for place in places_of(counts, workers.rank, in_rounds)]
     pieces = [map_leaves(itemgetter(slice(cut.start, cut.stop)), batch, is_column) for cut in own or in_order[:1]]
-    sizes, checksum = [cut.stop - cut.start for cut in own], _checksum(columns, [lengths[0], micro_batch_size])
-    return Share(pieces if own else [], sizes, counts, lengths[0], checksum, [] if own else pieces)
+    sizes, trace = [cut.stop - cut.start for cut in own], Trace(_checksum(columns, lengths[0]))
+    with_cut = fingerprint(micro_batch_size, trace.sketch)
+    return Share(pieces if own else [], sizes, counts, lengths[0], with_cut, [] if own else pieces, trace)
 
 
 def _is_array(value: Any) -> bool:
@@ -63,8 +65,8 @@ def _is_list_of_fields(batch: Any) -> bool:
     )
 
 
-def _checksum(columns: list[Any], facts: list[Any]) -> int:
-    total = fingerprint(facts)
+def _checksum(columns: list[Any], length: int) -> int:
+    total = fingerprint(length)
     pending = list(columns)
     while pending:
         value = pending.pop()

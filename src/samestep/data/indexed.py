@@ -58,7 +58,7 @@ class Fetcher:
     def __getitem__(self, task: Task) -> tuple[Share, Place]:
         check = task.after.fingerprint or 0
         if self.batched:
-            return self.cutter.take(task.parts, self._fetch, task.seed, check, task.trace), task.after
+            return self.cutter.take(task.parts, self._fetch, task.seed, check, task.trace, are_indices=True), task.after
         seed_host(seed_at(task.seed, 0, 0, 0 if self.cutter.shard else self.cutter.rank))
         parts = [Rows(self.collate_fn(self.dataset[index])) for index in task.parts]
         return self.cutter.take(parts, unchanged, task.seed, check, task.trace), task.after

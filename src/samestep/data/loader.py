@@ -228,9 +228,10 @@ class Loader:
                 + ("" if self.cutter.shard else ", and with this strategy")
             )
 
-    def deal(self, fills: bool, in_rounds: bool) -> None:
+    def deal(self, fills: bool, in_rounds: bool, is_recorded: bool) -> None:
         """Sets whether a worker with no micro-batch in a step gets a filler, and how micro-batches are dealt."""
-        self._cutters["steps"] = replace(self.cutter, fills=fills or self.cutter.lockstep, in_rounds=in_rounds)
+        fills = fills or self.cutter.lockstep
+        self._cutters["steps"] = replace(self.cutter, fills=fills, in_rounds=in_rounds, is_recorded=is_recorded)
 
     def follow(self, pieces: Pieces) -> None:
         """From the next share on, cuts as the first loader of a tuple has."""

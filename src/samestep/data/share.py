@@ -1,12 +1,13 @@
 """One worker's part of one step: what a loader process makes, and what the engine needs to know of it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from samestep.data.batches import contents_of
 from samestep.data.parcel import Parcel
 from samestep.data.plan import Cut, cut_global, cut_like, cut_per_worker
 from samestep.data.seeds import seed_at, seed_host
@@ -81,6 +82,7 @@ class Cutter:
     lockstep: bool = False
     sizes: list[list[int]] | None = None  # as in `Place`
     like: Pieces = ()  # the cut to follow, for a loader that is not the first in a tuple
+    is_recorded: bool = False  # whether the run keeps a record, for which a share's trace says more
 
     @property
     def parts(self) -> int:
@@ -101,7 +103,15 @@ class Cutter:
         """Whether a check looks at each sample of this batch of an epoch."""
         return batch == 0 or (not self.shard and self.world_size > 1 and batch < _BATCHES_COMPARED)
 
-    def take(self, parts: Sequence[Any], load: Callable[[Any], Any], seed: int, exact: int, trace: Trace) -> Share:
+    def take(
+        self,
+        parts: Sequence[Any],
+        load: Callable[[Any], Any],
+        seed: int,
+        exact: int,
+        trace: Trace,
+        are_indices: bool = False,
+    ) -> Share:
         """Calls `load` on this worker's slices of `parts`, each under the seed of its place."""
         sizes = [len(part) for part in parts]
         plan, rank = self._plan(sizes), self.rank if self.shard else 0
@@ -115,10 +125,21 @@ class Cutter:
 
         in_order = list(chain.from_iterable(plan))
         own = [in_order[place] for place in places]
-        fetched = (fetch(in_order[place], first + place) for place in places)
+        contents: list[int] = []
+
+        def fetch_own(place: int) -> Any:
+            micro_batch = fetch(in_order[place], first + place)
+            if self.is_recorded:
+                contents.append(contents_of(micro_batch, first + place))
+            return micro_batch
+
+        fetched = map(fetch_own, places)
         micro_batches: Any = Parcel(fetched) if len(own) > 1 and get_worker_info() else list(fetched)
         filler = [fetch(plan[0][0], 0)] if self.fills and in_order and not own else []
         check = BatchCheck(exact, trace.sketch).pack()
+        if self.is_recorded:
+            indices = tuple((parts[cut.part][cut.start : cut.stop] if are_indices else [],) for cut in own)
+            trace = replace(trace, contents=sum(contents) % 2**32, indices=indices)
         own_sizes = [cut.stop - cut.start for cut in own]
         pieces = tuple(tuple(cut.stop - cut.start for cut in cuts) for cuts in plan)
         return Share(micro_batches, own_sizes, counts, sum(sizes), check, filler, trace, self.lockstep, pieces)

@@ -40,6 +40,10 @@ class Trace:
     """A sketch of each sample or index, in the batches for which a check needs them."""
     drawn: bool = False
     """In an epoch's first batch: whether choosing it drew from the global generators."""
+    contents: int | None = None
+    """For the run's record: a checksum of this worker's micro-batches. The workers' add up to the batch's."""
+    indices: tuple[tuple[list[Any], ...], ...] = ()
+    """For `samestep replay`: of each micro-batch, its indices in each loader's dataset. Streams have none."""
 
 
 def trace_of(samples: Sequence[Any], *, with_rows: bool, drawn: bool) -> Trace:

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from samestep.data.batches import fingerprint
 from samestep.data.loader import Loader
 from samestep.data.share import Place, Share
+from samestep.data.sketches import Trace
 from samestep.reporting import warn
 from samestep.workers.metrics import BatchCheck
 
@@ -52,9 +54,9 @@ class Zipped:
     def check_bitwise(self) -> None:
         self._first.check_bitwise()
 
-    def deal(self, fills: bool, in_rounds: bool) -> None:
+    def deal(self, fills: bool, in_rounds: bool, is_recorded: bool) -> None:
         for loader in self._loaders:
-            loader.deal(fills or self._lockstep, in_rounds)
+            loader.deal(fills or self._lockstep, in_rounds, is_recorded)
 
     def training_epoch(self) -> Iterator[tuple[Share, Place]]:
         for first, place in self._first.training_epoch():
@@ -78,9 +80,16 @@ class Zipped:
             micro_batches=list(zip(*(share.micro_batches for share in shares), strict=True)),
             filler=list(zip(*(share.filler for share in shares), strict=False)),
             fingerprint=check.pack(),
+            trace=_joined_trace([share.trace for share in shares]),
             lockstep=self._lockstep,
             in_proportion=in_proportion,
         )
+
+
+def _joined_trace(traces: Sequence[Trace]) -> Trace:
+    contents = None if traces[0].contents is None else sum(each.contents or 0 for each in traces)
+    indices = tuple(sum(each, ()) for each in zip(*(each.indices for each in traces), strict=True))
+    return Trace(fingerprint([each.sketch for each in traces]), contents=contents, indices=indices)
 
 
 class _Cycle:

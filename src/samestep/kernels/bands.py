@@ -62,11 +62,14 @@ def total(tally: Tensor) -> Tensor:
     """The sum of squares that a tally stands for, as a 0-d float64 on its device. It does not wait for a GPU."""
     if not tally.is_cpu:
         return _total_in_torch(tally)
-    # The same bits, in a tenth of the time.
-    rows = tally.tolist()
+    return torch.full((), total_of_rows(tally.tolist()), dtype=torch.float64, device="cpu")
+
+
+def total_of_rows(rows: list[list[int]]) -> float:
+    """The same bits as on a device, in a tenth of the time."""
     top = next((band for band in range(NOT_A_NUMBER, 1, -1) if rows[band][0]), 1)
     terms = [((rows[band][1] << 32) + rows[band][2]) * _UNITS[band] for band in (top, top - 1)]
-    return torch.full((), _UNITS[top] if top >= INFINITE else terms[0] + terms[1], dtype=torch.float64, device="cpu")
+    return _UNITS[top] if top >= INFINITE else terms[0] + terms[1]
 
 
 def _total_in_torch(tally: Tensor) -> Tensor:

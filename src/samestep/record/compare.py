@@ -31,7 +31,11 @@ def distance(one: Row, other: Row) -> float:
 
 
 def changed_settings(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
-    return [f"{key} is {one[key]} against {other[key]}" for key in one if key in other and one[key] != other[key]]
+    """Between two starts. A schedule moves the optimizers' options, so those count only for starts at one step."""
+    if one.get("step") == other.get("step") and all(isinstance(each.get("options"), dict) for each in (one, other)):
+        one, other = one | one["options"], other | other["options"]
+    common = (key for key in one if key in other and key not in ("step", "options"))
+    return [f"{key} is {one[key]} against {other[key]}" for key in common if one[key] != other[key]]
 
 
 def _data(one: Row, other: Row) -> str:

@@ -19,7 +19,9 @@ _FLUSH_SECONDS = 30.0
 
 def check_installed() -> None:
     if importlib.util.find_spec("tensorboard") is None:
-        raise ImportError("engine.track('tensorboard') needs tensorboard: install it, or samestep's 'tensorboard' extra")
+        raise ImportError(
+            "engine.track('tensorboard') needs tensorboard: install it, or samestep's 'tensorboard' extra"
+        )
 
 
 class TensorBoard:

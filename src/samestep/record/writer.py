@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -67,7 +67,7 @@ class Writer:
         if self._lines and next(iter(self._lines)) // BLOCK < written // BLOCK:
             self._lines = {step: line for step, line in self._lines.items() if step // BLOCK >= written // BLOCK}
 
-    def write(self, unfinished: Iterable[Row] = ()) -> None:
+    def write(self, unfinished: Iterable[Row] = (), check_claim: Callable[[], None] = lambda: None) -> None:
         """Stores what it holds, and after that rows which may yet gain values from other workers."""
         provisional = {row["step"]: to_line(row) for row in unfinished}
         with self._lock:
@@ -75,6 +75,7 @@ class Writer:
             lines = provisional | finished
             if max(lines, default=-1) < self.written:
                 return
+            check_claim()
             blocks = [list(steps) for _, steps in groupby(sorted(lines), lambda step: step // BLOCK)]
             new = {Segment(steps[0], steps[-1]): steps for steps in blocks if steps[-1] >= self.written}
             for segment, steps in new.items():

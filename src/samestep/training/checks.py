@@ -4,12 +4,12 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from samestep.parallel.strategy import Strategy
 from samestep.reporting import listing, warn
+from samestep.scalars import is_capturing
 from samestep.training import replicas
 from samestep.training.forward_watch import ForwardWatch
 
@@ -50,7 +50,7 @@ class Checks:
     def begin_step(self, number: int | None) -> None:
         """`number` counts from 1 across resumes, where there is a `steps` loop to count."""
         self._steps += 1
-        if self._every is None or _is_capturing():
+        if self._every is None or is_capturing():
             self.is_due = False
             return
         is_early = self._steps < self._every and self._steps.bit_count() == 1
@@ -152,7 +152,3 @@ def _remedy(difference: replicas.Difference) -> str:
     if difference.has_majority:
         return "All now have the majority's value, which does not undo earlier steps."
     return "With no majority, all now have the main worker's value, which may be the wrong one."
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

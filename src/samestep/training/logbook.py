@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep.scalars import Scalar
+from samestep.scalars import Scalar, is_capturing
 
 Exact = Fraction | float
 """Sums are exact, so that no cut of the batch changes them. Only what is not finite stays a float."""
@@ -36,6 +36,9 @@ class Logbook:
         kind, weight = (_VALUE, 1.0) if weight is None else (_MEAN, weight)
         self.entries += [Entry(name, kind, value, weight) for name, value in values.items()]
 
+    def has(self, name: str) -> bool:
+        return any(entry.name == name for entry in self.entries)
+
     def note_update(self) -> None:
         self._applied = len(self.entries)
 
@@ -59,8 +62,12 @@ def checked(values: Any, weight: Any, number: Callable[[Scalar], Scalar]) -> tup
             raise TypeError(f"engine.log needs one real number for {what}, and got {given}: log its mean, say")
         return float(value)
 
+    if is_capturing():
+        raise RuntimeError("engine.log cannot be captured in a CUDA graph: log its outputs after each replay")
     if not isinstance(values, Mapping):
-        raise TypeError(f"engine.log needs a dict, as in engine.log({{'accuracy': 0.9}}), not a {type(values).__name__}")
+        raise TypeError(
+            f"engine.log needs a dict, as in engine.log({{'accuracy': 0.9}}), not a {type(values).__name__}"
+        )
     for name in values:
         if not isinstance(name, str) or not name:
             raise TypeError(f"engine.log needs names that are strings and not empty, and got {name!r}")
@@ -96,6 +103,11 @@ def merged(everyone: Sequence[Sums]) -> tuple[dict[str, float], list[str]]:
         else:
             values[name] = float(sum(terms) / sum(counts)) if sum(counts) else math.nan
     return values, disputed
+
+
+def plain_values(sums: Sums) -> dict[str, float]:
+    """Those of one worker's that need no other's."""
+    return {name: float(term) for name, (kind, term, _) in sums.items() if kind == _VALUE}
 
 
 def _exact(number: float) -> Exact:

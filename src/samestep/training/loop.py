@@ -5,10 +5,12 @@ import math
 import signal
 import weakref
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
+
+from torch.optim import Optimizer
 
 from samestep.checkpoint import Checkpointer, Run
 from samestep.checkpoint.last_save import Likeness
@@ -17,9 +19,11 @@ from samestep.data.held import NoData
 from samestep.data.loader import Loader
 from samestep.data.share import Place, Share
 from samestep.data.zipped import Zipped
+from samestep.parallel.strategy import Strategy
 from samestep.reporting import defer, warn
 from samestep.training.machine import Members, StepMachine
 from samestep.training.progress import Progress
+from samestep.training.recorder import Notes, Recorder
 from samestep.training.state import BegunStep
 from samestep.training.step import Batch, Requests, Step
 from samestep.training.steps import Steps
@@ -50,6 +54,7 @@ class News(NamedTuple):
     signal: int
     extra: Likeness | None  # for a last save
     plain_epochs: list[int]  # A worker that has evaluated alone is an epoch ahead of the others in that loader.
+    notes: Notes  # for the record
 
 
 class Loop:
@@ -58,12 +63,13 @@ class Loop:
     per_worker = False
 
     def __init__(
-        self, run: Run, machine: StepMachine, members: Members, reshard: Callable[[], None], seed_was_given: bool
+        self, run: Run, machine: StepMachine, members: Members, strategy: Strategy, seed_was_given: bool
     ) -> None:
         self.steps_done = 0
         self.loaders: list[Loader] = []
         self.checkpointer: Checkpointer | None = None
-        self.machine, self.reshard, self.workers = machine, reshard, run.workers
+        self.machine, self.reshard, self.workers = machine, strategy.reshard, run.workers
+        self.recorder = Recorder(run, machine, strategy.sharding)
         self.generators, self.checks, self.stopwatch = members.generators, members.checks, members.stopwatch
         self._run = weakref.ref(run)  # which holds this loop as one of its parts
         self.final: Limits | None = None
@@ -105,9 +111,10 @@ class Loop:
             )
         return Limits(self._unlimited_calls[loader.name], None)
 
-    def after_update(self) -> None:
+    def after_update(self, optimizers: Sequence[Optimizer], clip_norm: float | None) -> None:
         if self.machine.in_step and (call := self._current()) is not None:
             call.count_step()
+            self.recorder.note_update(optimizers, clip_norm)
             return
         self._trains_outside = True
         if self.checks.is_due:
@@ -162,6 +169,7 @@ class LoopCall:
         self._shares: Generator[tuple[Share, Place], None, None] | None = None
         self._under_way: tuple[Requests, BegunStep] | None = None
         self._uncounted: Place | None = None
+        self._unrecorded: tuple[BegunStep, int] | None = None  # a step that is counted, and its epoch
         self._bar: Progress | None = None
         self._first = 0
         self._compared = False  # whether the workers were compared after the latest step
@@ -178,7 +186,7 @@ class LoopCall:
             stopping, number = self._end_step() if self._under_way is not None else (False, 0)
             if not (stopping or number) and (item := next(self._shares, None)) is not None:
                 return self._begin_step(*item)
-            number = self._finish() or number
+            number = self._finish(is_cut_short=bool(number)) or number
         except BaseException:
             self._shut()
             raise
@@ -188,7 +196,8 @@ class LoopCall:
 
     def count_step(self) -> None:
         """Counts the current step as done. From its first update on, a checkpoint must not bring its batch back."""
-        if self._uncounted is not None:
+        if self._uncounted is not None and self._under_way is not None:
+            self._unrecorded = self._under_way[1], self._uncounted.epoch
             self._loader.place, self._uncounted = self._uncounted, None
             self._loop.steps_done += 1
             self._loop.has_stepped = True
@@ -218,9 +227,10 @@ class LoopCall:
         if self._checkpointer is not None:
             self._checkpointer.claim()
             self._checkpointer.listen()
+        loop.recorder.begin(loop.steps_done, loop.generators.seed, self._checkpointer)
         self._run.changes.enter_loop()
         if self._shows_progress and self._workers.is_main:
-            self._bar = Progress(loop.steps_done, partial(self._last_step, limits))
+            self._bar = Progress(loop.steps_done, partial(self._last_step, limits), loop.recorder.logged)
 
     def _go_on(self) -> None:
         if self.is_paused:
@@ -241,7 +251,10 @@ class LoopCall:
         loop, checkpointer, (requests, begun) = self._loop, self._checkpointer, self._under_way
         self.count_step()
         plain_epochs = [loader.plain_epochs for loader in loop.loaders]
-        own = News(requests.stop, requests.final, requests.save, 0, None, plain_epochs)
+        best = checkpointer.best if checkpointer is not None else None
+        self._record_step()
+        notes = loop.recorder.notes(is_urgent=best is not None and begun.logbook.has(best.name))
+        own = News(requests.stop, requests.final, requests.save, 0, None, plain_epochs, notes)
         if checkpointer is not None:
             extra, save = checkpointer.last_save.step_ends(), requests.save or checkpointer.is_due(loop.steps_done)
             own = own._replace(save=save, signal=checkpointer.signal, extra=extra)
@@ -251,9 +264,10 @@ class LoopCall:
         if any(each.final for each in everyone):
             loop.final = self._asked
         loop.reshard()
+        saves = any(each.save for each in everyone)
+        self._take_notes([each.notes for each in everyone], saves)
         if checkpointer is not None:
             checkpointer.last_save.step_has_ended(loop.steps_done, [each.extra for each in everyone])
-        saves = any(each.save for each in everyone)
         self._compared = loop.checks.is_due or saves
         if self._compared:
             with loop.stopwatch.span("communication"):
@@ -265,7 +279,23 @@ class LoopCall:
             self._bar.update(loop.steps_done, begun.samples, self._machine.latest, self._machine.skips.total)
         return any(each.stop for each in everyone), max(each.signal for each in everyone)
 
-    def _finish(self) -> int:
+    def _record_step(self) -> None:
+        if (step := self._unrecorded) is not None:
+            self._unrecorded = None
+            self._loop.recorder.add(*step)
+
+    def _take_notes(self, everyone: list[Notes], saves: bool) -> None:
+        """Completes the record, if a checkpoint is to follow, and keeps this step if it is the best."""
+        loop, checkpointer, is_urgent = self._loop, self._checkpointer, any(each.is_urgent for each in everyone)
+        logged = loop.recorder.take(everyone)
+        if saves or is_urgent:
+            logged = loop.recorder.catch_up() or logged
+        if is_urgent and checkpointer and checkpointer.best and checkpointer.best.is_beaten_by(logged):
+            with loop.stopwatch.span("checkpoint"):
+                self._machine.compare_workers()
+                checkpointer.best.save(self._run, checkpointer.directory, logged[checkpointer.best.name])
+
+    def _finish(self, is_cut_short: bool) -> int:
         """The loop's ordinary end. Returns a signal that came during the last save."""
         loop, checkpointer, late = self._loop, self._checkpointer, 0
         if loop.steps_done > self._first and not self._compared:
@@ -275,10 +305,13 @@ class LoopCall:
                 f"this loop has no steps left to run after {self._first}: epochs and max_steps count from the start of "
                 "the run, not from this call"
             )
+        loop.recorder.catch_up()
         if checkpointer is not None:
             if loop.steps_done > self._first:
                 checkpointer.save(loop.steps_done)
             checkpointer.wait()
+            if checkpointer.best and self._workers.is_main and loop.steps_done > self._first and not is_cut_short:
+                checkpointer.best.warn_if_never_logged()
             late = max(self._workers.exchange("the end of engine.steps", checkpointer.stop_listening()))
         loop.generators.move_to("after", loop.steps_done)
         self._shut()
@@ -292,6 +325,9 @@ class LoopCall:
         atexit.unregister(self._at_exit)
         self._machine.abandon()
         self._run.changes.leave_loop()
+        with suppress(Exception):  # Whatever has ended the loop may have broken the device too.
+            self._record_step()
+            self._loop.recorder.end()
         if self._checkpointer is not None:
             self._checkpointer.give_up()
         for each in (self._shares, self._bar):

@@ -20,6 +20,7 @@ from samestep.parallel.sums import Lane
 from samestep.precision import LossScale
 from samestep.reporting import defer, warn
 from samestep.scalars import Scalar
+from samestep.training import logbook
 from samestep.training.agreement import Agreement, Ending, Report
 from samestep.training.average import Average
 from samestep.training.checks import Checks
@@ -100,6 +101,10 @@ class StepMachine:
         return self._state.position is Position.IN_MICRO_BATCH
 
     @property
+    def is_replaying(self) -> bool:
+        return self._state.is_replay and self._state.micro_batch is not None and self._state.plain is None
+
+    @property
     def holds_gradients(self) -> bool:
         return self._state.holding is not Holding.NOTHING
 
@@ -159,7 +164,7 @@ class StepMachine:
 
     def begin(self, index: int, share: Share) -> BegunStep:
         state = self._state
-        state.step, state.plain = BegunStep(index, share, share, share.samples), None
+        state.step, state.plain = BegunStep(index, share, share, share.samples, sum(share.counts)), None
         self._generators.move_to("step", index)
         self._begin_checks(index + 1)
         return state.step
@@ -179,7 +184,8 @@ class StepMachine:
             raise ValueError("bitwise=True needs micro_batch_size: pass one to step.over")
         share = share_of(batch, micro_batch_size, self._workers, self._gradients.in_rounds)
         self._agreement.note_batch(share.fingerprint)
-        step.samples += share.samples
+        step.samples, step.micro_batches = step.samples + share.samples, step.micro_batches + sum(share.counts)
+        step.held.append(share.trace.sketch)
         return share
 
     def preview(self, step: BegunStep, pairs: Iterable[tuple[MicroBatch, T]]) -> Iterator[tuple[MicroBatch, T]]:
@@ -230,7 +236,7 @@ class StepMachine:
         """Held while the script has this worker's micro-batch of this `number`. A `replay` leaves BatchNorm alone."""
         state = self._state
         self._generators.move_to("micro-batch", current.step.index, current.number, record.place)
-        state.micro_batch, state.plain = record, None
+        state.micro_batch, state.plain, state.is_replay = record, None, replay
         lane = current.turn.lane._replace(call=int(replay))  # Before a replay comes the backward pass of its loss.
         state.turn = Turn(lane, current.turn.counts, number, record.is_last)
         self._buffers.begin_micro_batch()
@@ -297,6 +303,19 @@ class StepMachine:
 
     def compare_workers(self) -> None:
         self._agreement.compare_workers(self.optimizers)
+
+    def log(self, values: Mapping[str, Any], weight: Scalar | None) -> None:
+        state = self._state
+        if state.step is None:
+            raise RuntimeError(
+                "engine.log belongs inside `for step in engine.steps(...)`, since each value is kept with its step: "
+                "log an epoch's results under `if step.ends_epoch`"
+            )
+        values, weight = logbook.checked(values, weight, self._ledger.number)
+        if (batch := self.batch) is None:
+            state.step.logbook.add(values, weight)
+        elif not batch.is_filler and not self.is_replaying:
+            state.step.logbook.add(values, float(batch.size) if weight is None else weight)
 
     # Gradients
 
@@ -382,6 +401,7 @@ class StepMachine:
                 finish(self.latest._skipped)
         if state.step is not None:
             state.step.passes_at_update = state.step.passes
+            state.step.logbook.note_update()
         self.skips.count(self.latest)
         return self.latest
 
@@ -400,6 +420,7 @@ class StepMachine:
         self._clear()
         if state.step is not None:
             state.step.passes = state.step.passes_at_update
+            state.step.logbook.discard()
 
     # The inside
 

@@ -3,10 +3,11 @@
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from tqdm import tqdm
 
+from samestep.reporting import printable
 from samestep.scalars import Scalar
 from samestep.training.result import StepResult
 
@@ -16,9 +17,9 @@ _BAR = "{n_fmt}/{total_fmt} |{bar}| {remaining}{postfix}"  # Short, so that it f
 
 
 class Progress:
-    def __init__(self, done: int, last_step: Callable[[], int | None]) -> None:
-        """`last_step` is asked again and again, since a loader's batch size may change."""
-        self._last_step, total = last_step, last_step()
+    def __init__(self, done: int, last_step: Callable[[], int | None], logged: Mapping[str, float]) -> None:
+        """`last_step` is asked again and again, since a loader's batch size may change. So may `logged`."""
+        self._last_step, self._logged, total = last_step, logged, last_step()
         self._bar = None
         if sys.stderr.isatty():
             layout = _BAR if total else "step {n_fmt}{postfix}"
@@ -49,8 +50,9 @@ class Progress:
         facts, total = [], self._last_step()
         if result is not None:
             facts.append(f"loss {result.loss:.4f}")
-            if result.grad_norm is not None:
-                facts.append(f"grad norm {result.grad_norm:.3g}")
+        facts += [f"{printable(name)} {value:.4g}" for name, value in self._logged.items()]
+        if result is not None and result.grad_norm is not None:
+            facts.append(f"grad norm {result.grad_norm:.3g}")
         now = time.monotonic()
         facts += [f"{self._samples / max(now - self._shown, 1e-9):,.0f} samples/s", f"{int(skipped)} skipped"]
         if self._bar is None:

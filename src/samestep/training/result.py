@@ -45,6 +45,10 @@ class StepResult:
         """The loss scale that this step ran with; 1 if there is none."""
         return float(self._loss_scale)
 
+    def _numbers(self) -> tuple[Any, ...]:
+        """The fields as they are kept, which waits for no GPU."""
+        return self._loss, self._weight, self._grad_norm, self._skipped, self._loss_scale
+
     def _asdict(self) -> dict[str, Any]:
         return dict(zip(self._fields, self, strict=True))
 

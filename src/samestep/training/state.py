@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from samestep.data.share import MicroBatch, Share
 from samestep.parallel.gradients import Turn
+from samestep.training.logbook import Logbook
 
 
 class Position(Enum):
@@ -70,8 +71,13 @@ class BegunStep:
     """That of the latest pass."""
     samples: int
     """In the loader's batch and in those of `over`."""
+    micro_batches: int
+    """Of those batches, on all workers."""
     passes: int = 0
     passes_at_update: int = 0
+    held: list[int] = field(default_factory=list)
+    """A checksum of each batch that `over` was given."""
+    logbook: Logbook = field(default_factory=Logbook)
 
 
 @dataclass(eq=False)
@@ -93,6 +99,8 @@ class StepState:
     step: BegunStep | None = None
     current: Pass | None = None
     micro_batch: MicroBatch | None = None
+    is_replay: bool = False
+    """Whether `backward_global` is visiting it for the second time."""
     turn: Turn = field(default_factory=Turn)
     """That of the micro-batch's next backward pass."""
     plain: MicroBatch | None = None

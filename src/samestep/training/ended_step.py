@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep.kernels.norm import total_squares
+from samestep.kernels import bands
 from samestep.record.rows import Row
 from samestep.training import logbook
 from samestep.training.reading import Reading
@@ -33,8 +33,8 @@ class Part(NamedTuple):
     step: int
     batch: int
     contents: int | None
-    squares: list[list[int]] | None
-    """A tally of its share of the weights."""
+    squares: dict[int, list[int]] | None
+    """A tally of its share of the weights, without the empty bands."""
     logged: logbook.Sums
 
 
@@ -53,7 +53,8 @@ class EndedStep:
 
     def own_part(self) -> Part:
         read = self.reading
-        return Part(self.index, self._batch, self._contents, read(self._squares), logbook.sums_of(self._entries, read))
+        tally = None if self._squares is None else {n: row for n, row in enumerate(read(self._squares)) if any(row)}
+        return Part(self.index, self._batch, self._contents, tally, logbook.sums_of(self._entries, read))
 
     def row(self, parts: Sequence[Part], logged: Mapping[str, float]) -> Row:
         """With no `parts`, what needs the other workers is left out."""
@@ -108,7 +109,8 @@ def _digest(numbers: list[int]) -> int:
     return zlib.crc32(repr(numbers).encode())
 
 
-def _norm(tallies: list[list[list[int]]]) -> float | None:
-    if not tallies:
-        return None
-    return float(total_squares(torch.tensor(tallies, dtype=torch.int64, device="cpu").sum(0))) ** 0.5
+def _norm(tallies: list[dict[int, list[int]]]) -> float | None:
+    rows = [[0, 0, 0] for _ in range(bands.TALLY[0])]
+    for band, row in (each for tally in tallies for each in tally.items()):
+        rows[band] = [total + term for total, term in zip(rows[band], row, strict=True)]
+    return bands.total_of_rows(rows) ** 0.5 if tallies else None
