@@ -16,12 +16,13 @@ import samestep.train
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "samestep"
 
-SHARED = {"dividing", "torch_private", "reporting", "nested", "scalars", "tensors"}
-PARTS = SHARED | {"kernels", "optim", "workers", "data", "precision", "parallel", "checkpoint", "weights"}
+SHARED = {"dividing", "torch_private", "reporting", "nested", "scalars", "tensors", "version"}
+PARTS = SHARED | {"kernels", "optim", "workers", "data", "precision", "parallel", "checkpoint", "weights", "record"}
 MAY_IMPORT = {
     "torch_private": set(),
     "reporting": set(),
     "dividing": set(),
+    "version": set(),
     "nested": {"torch_private"},
     "scalars": set(),
     "tensors": {"torch_private", "nested", "scalars"},
@@ -31,6 +32,7 @@ MAY_IMPORT = {
     "precision": SHARED | {"optim"},
     "data": SHARED | {"workers"},
     "checkpoint": SHARED | {"workers"},
+    "record": SHARED | {"workers", "checkpoint"},
     "parallel": SHARED | {"workers", "precision", "optim", "kernels"},
     "weights": SHARED | {"workers", "data", "optim", "parallel", "checkpoint"},
     "training": PARTS,
@@ -61,7 +63,7 @@ def test_imports_point_one_way():
 
 
 PUBLIC = {
-    samestep: "EMA Engine PerWorker Step StepResult launch optim",
+    samestep: "EMA Engine PerWorker Step StepResult launch optim read_record",
     samestep.optim: "SGD Adam AdamW RMSprop LAMB Shampoo Muon OptimizerModule wrap add_arguments from_arguments build "
     "register",
     samestep.train: "get_device get_devices prepare_model prepare_data_loader accelerate prepare_optimizer backward "
@@ -70,7 +72,7 @@ PUBLIC = {
 ENGINE = """
     prepare_model prepare_optimizer prepare_ema prepare_data_loader init_components autocast to_device
     steps backward backward_global unscale discard step
-    gather mean evaluate barrier print main_first is_filler
+    gather mean evaluate barrier print main_first is_filler log track
     checkpoint save load full_state_dict profile empty_weights export
 """
 

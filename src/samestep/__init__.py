@@ -7,7 +7,7 @@ from samestep.record.files import read_record
 from samestep.training.ema import EMA
 from samestep.training.result import StepResult
 from samestep.training.step import Step
+from samestep.version import __version__ as __version__
 from samestep.workers.launch import launch
 
-__version__ = "0.2.0"
 __all__ = ["EMA", "Engine", "PerWorker", "Step", "StepResult", "launch", "optim", "read_record"]

@@ -101,6 +101,6 @@ def assert_same(found, expected, path="state"):
 
 
 def names(directory):
-    """Without the claim, and the file through which that is being rewritten."""
-    ours = (".samestep-claim-", ".samestep-partial-file-")
+    """Without the record, the claim, and the file through which that is being rewritten."""
+    ours = ("samestep-record", ".samestep-claim-", ".samestep-partial-file-")
     return sorted(name for name in os.listdir(directory) if not name.startswith(ours))

@@ -73,7 +73,13 @@ def test_on_this_machine_the_process_decides_whether_or_not_it_beats(tmp_path, m
 def test_of_two_runs_that_start_together_the_later_to_look_is_refused(directory, monkeypatch):
     kind, write = type(directory), type(directory).write
     rival = directory / f"{claim.PREFIX}1-0badcafe-1-1"
-    monkeypatch.setattr(kind, "write", lambda *args: (write(rival, [b"0"]), write(*args)))
+
+    def write_after_the_rival(file, chunks, **options):
+        if file.parent == directory:  # Claims of other tests may still be beating.
+            write(rival, [b"0"])
+        write(file, chunks, **options)
+
+    monkeypatch.setattr(kind, "write", write_after_the_rival)
     with pytest.raises(RuntimeError, match="another run is using"):
         claim.Claim(directory)
     assert directory.names() == [rival.name]

@@ -15,10 +15,12 @@ from torch import nn
 import samestep
 from benchmarks.bucket import KEY, SECRET, Bucket
 from benchmarks.faults import kills
+from benchmarks.record import curves
 from samestep.checkpoint import claim, remote, store
 from samestep.checkpoint.storage import location
 from samestep.cli import main
 from tests.checkpoint.job import Job, Net, assert_same, run
+from tests.record.script import train, without_times
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +67,19 @@ def test_runs_killed_at_random_moments_end_on_the_unbroken_runs_bits(bucket, tmp
     tally = kills(1, 4, tmp_path, bucket, steps=12)
     assert (tally["kills"], tally["runs lost or set back"]) == (1, 0)
     assert tally["runs bit-identical to the unbroken one"] == tally["runs"]
+
+
+def test_the_record_tensorboard_and_the_best_step_are_kept_there_too(pool, bucket, tmp_path, capsys):
+    url, options = bucket.new_run(), {"board": True, "best": "val_loss"}
+    train(tmp_path / "local", **options)
+    pool(2, train, url, 7, storage_options=bucket.options, **options)
+    train(url, **options)
+    assert without_times(samestep.read_record(url)) == without_times(samestep.read_record(tmp_path / "local"))
+    assert (main(["diff", url, str(tmp_path / "local")]), main(["inspect", url])) == (0, 0)
+    assert "in step 11" in capsys.readouterr().out
+    for name, data in bucket.files(url).items():
+        location(tmp_path / "copy" / name).write([data])
+    assert curves(tmp_path / "copy") == curves(tmp_path / "local")
 
 
 class Tied(Net):

@@ -2,6 +2,7 @@ import itertools
 import math
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -39,7 +40,12 @@ def test_it_trains_on_two_workers_and_goes_on_after_ctrl_c(tmp_path):
     assert re.search(r"AdamW kernel: compiled", output)
     loss, guess = map(float, re.search(r"Held-out loss: (\S+) \(guessing gives (\S+)\)", output).groups())
     assert loss < guess - math.log(3)
-    assert len(output.partition("Sample:")[2]) > 300
+    assert len(output.partition("Sample:")[2].partition("The run, with")[0]) > 300
+
+    inspect, replay, *_ = (shlex.split(line) for line in output.partition("Try:")[2].splitlines() if " -m " in line)
+    for command, said in ((inspect, "0 to 39"), (replay, "Every step matches the record, to the bit")):
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0 and said in done.stdout, done.stdout + done.stderr
 
 
 def test_the_plot_compares_three_real_runs(tmp_path):

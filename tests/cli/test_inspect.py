@@ -1,7 +1,9 @@
 import json
 
+from samestep import read_record
 from samestep.cli import main
 from tests.checkpoint.job import run
+from tests.record.script import train
 
 
 def inspect(capsys, *args):
@@ -40,3 +42,18 @@ def test_it_says_when_there_is_nothing_it_can_read(tmp_path, capsys):
     code, output = inspect(capsys, tmp_path)
     assert code == 2
     assert "upgrade samestep" in output
+
+
+def test_it_sums_a_run_up(pool, tmp_path, capsys):
+    pool(2, train, tmp_path, 7, best="val_loss")
+    train(tmp_path, best="val_loss")
+    rows, (code, output) = read_record(tmp_path), inspect(capsys, tmp_path)
+    lowest = min(rows, key=lambda row: row["loss"])
+    assert code == 0
+    for fact in (
+        "steps 0 to 11, 0 skipped speed 182 samples",
+        f"loss last {rows[-1]['loss']:.5g} (step 11), lowest {lowest['loss']:.5g} (step {lowest['step']})",
+        "started at step 0 on 2 worker(s), ddp at step 7 on 1 worker(s)",
+        f"checkpoints at steps 12, 10, 7 best val_loss was {rows[-1]['val_loss']:.5g} in step 11",
+    ):
+        assert fact in output

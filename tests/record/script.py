@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import sys
+import threading
+from functools import partial
 
 import torch
 from torch import nn
@@ -32,7 +34,7 @@ def train(
     run, steps=12, *, every=5, keep=3, poisoned=None, slower_from=None, weight_decay=0.01, loss_factor=1.0, dropout=0.1,
     corrupt=None, kill=None, board=False, best=None, storage_options=None, clip_norm=5.0, **options,
 ):  # fmt: skip
-    """`corrupt` is a rank and a step, and `kill` those and a moment in the step."""
+    """`corrupt` is a rank and a step, and `kill` those, a moment in the step and the seconds from then on."""
     engine = samestep.Engine(**{"seed": 0, "bitwise": True, "device": "cpu", **options})
     model = engine.prepare_model(network(dropout))
     optimizer = engine.prepare_optimizer(AdamW(model.parameters(), lr=0.02, weight_decay=weight_decay))
@@ -44,8 +46,9 @@ def train(
         engine.track("tensorboard")
 
     def reach(moment):
-        if kill is not None and list(kill) == [engine.rank, step.index, moment]:
-            os.kill(os.getpid(), signal.SIGKILL)
+        if kill is not None and list(kill[:3]) == [engine.rank, step.index, moment]:
+            die = partial(os.kill, os.getpid(), signal.SIGKILL)
+            threading.Timer(kill[3], die).start() if kill[3] else die()
 
     for step in engine.steps(loader, max_steps=steps, progress=False):
         optimizer.param_groups[0]["lr"] = 0.02 if slower_from is None or step.index < slower_from else 0.01

@@ -33,6 +33,9 @@ def draw(figure: Any, curves: Curves, names: list[str], title: str, parting: int
     for label in upper.legend(lines, map(printable, names), frameon=False).get_texts():
         label.set_parse_math(False)
     upper.set(ylabel="loss", title=title)
+    known = np.concatenate([one[~np.isnan(one)], other[~np.isnan(other)]])
+    if len(known) and 0 < 100 * known.min() < known.max():  # Or one spike would flatten all the rest.
+        upper.set_yscale("log")
     gaps = np.abs(one - other)
     if (gaps > 0).any():
         lower.semilogy(*_thinned(steps, np.where(gaps > 0, gaps, np.nan)), ".", color="#444444", markersize=3)

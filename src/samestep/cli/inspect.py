@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _show(label: str, text: Any) -> None:
-    print(f"{label:<11} {printable(str(text))}")
+    print(printable(f"{label:<11} {text}"))
 
 
 def _facts(manifest: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -25,6 +25,7 @@ from samestep.training.ended_step import EndedStep, Part, Update
 from samestep.training.machine import StepMachine
 from samestep.training.optimizers import Prepared
 from samestep.training.state import BegunStep
+from samestep.version import __version__
 
 # These options choose how an update is computed, so what they change is arithmetic.
 _NOT_HYPERPARAMETERS = ("backend ", "foreach ", "fused ", "capturable ")
@@ -208,8 +209,6 @@ def _rate(prepared: Prepared) -> Any:
 
 
 def _software_and_hardware(device: torch.device) -> dict[str, str]:
-    from samestep import __version__
-
     is_cuda = device.type == "cuda"
     processor = torch.cuda.get_device_name(device) if is_cuda else torch.backends.cpu.get_cpu_capability()
     return {"samestep": __version__, "torch": torch.__version__, "processor": processor}
