@@ -17,9 +17,15 @@ nav:
       - The same step: same-step.md
       - Precision, state and strategy: choosing.md
       - Sharding the model: fsdp.md
+  - Runs:
       - Checkpoints: checkpoints.md
+      - Logging and the record: record.md
       - Commands: commands.md
+      - Lost and late workers: lost-workers.md
+      - Object storage: object-storage.md
+  - Machines:
       - Clusters: clusters.md
+      - Ray Train: ray.md
       - GPUs: gpu.md
   - Recipes:
       - Language models: language-models.md
@@ -30,6 +36,7 @@ nav:
   - Reference:
       - Moving over: moving-over.md
       - API: api.md
+      - Checkpoint format: format.md
       - Benchmarks: benchmarks.md
       - Architecture: architecture.md
 

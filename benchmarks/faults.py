@@ -106,6 +106,7 @@ def _work(scratch, port, rank, workers, fn, args, options):
         os.dup2(log.fileno(), 2)
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", OMP_NUM_THREADS="1")
     os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", AWS_EC2_METADATA_DISABLED="true")
+    os.environ.update({"RANK": str(rank)} if workers > 1 else {})
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)
     if workers > 1:

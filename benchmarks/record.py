@@ -129,13 +129,13 @@ def one_more_step(run):
     return time.perf_counter() - start, engine
 
 
-def made_up_run(run, steps):
+def made_up_run(run, steps, drift=0.0):
     """A real checkpoint at this step, and before it one real row again and again, with a loss that varies."""
     _, engine = one_more_step(run)
     (row,), rng = samestep.read_record(run), random.Random(0)
     writer = Writer(location(run), 0, look(location(run), 0))
     for step in range(steps):
-        writer.add(row | {"step": step, "loss": rng.random()})
+        writer.add(row | {"step": step, "loss": rng.random() + drift})
     writer.write()
     engine._loop.steps_done = steps
     engine.save(run / f"step-{steps:08d}")
@@ -144,20 +144,21 @@ def made_up_run(run, steps):
 def size(most, scratch):
     rows = []
     for steps in (most // 10, most):
-        one, other = scratch / f"one-{steps}", scratch / f"other-{steps}"
-        seconds = {}
-        for run in (one, other):
-            made_up_run(run, steps - 1)
-            seconds["resume"] = one_more_step(run)[0]
-        for command in (["diff", str(one), str(other)], ["inspect", str(one)]):
+        one, same, drifted = (str(scratch / f"{name}-{steps}") for name in ("one", "same", "drifted"))
+        for run in (one, same, drifted):
+            made_up_run(Path(run), steps - 1, drift=1e-7 * (run == drifted))
+            seconds = [one_more_step(run)[0]]
+        for command, code in ((["diff", one, same], 0), (["diff", one, drifted], 1), (["inspect", one], 0)):
             start = time.perf_counter()
             with contextlib.redirect_stdout(output := io.StringIO()):
-                if cli.main(command) or f"{steps:,}" not in output.getvalue().replace(f"to {steps - 1}", f"{steps:,}"):
+                if cli.main(command) != code:
                     raise RuntimeError(output.getvalue())
-            seconds[command[0]] = time.perf_counter() - start
-        megabytes = sum(file.stat().st_size for file in one.glob("samestep-record/*")) / 1e6
-        rows.append([f"{steps:,}", f"{megabytes:.0f} MB", *(f"{each:.2f} s" for each in seconds.values())])
-    print_table(["Steps", "Record", "Resume, a step and a save", "`diff`", "`inspect`"], rows)
+            seconds.append(time.perf_counter() - start)
+        megabytes = sum(file.stat().st_size for file in Path(one).glob("samestep-record/*")) / 1e6
+        rows.append([f"{steps:,}", f"{megabytes:.0f} MB", *(f"{each:.2f} s" for each in seconds)])
+    print_table(
+        ["Steps", "Record", "Resume, a step and a save", "`diff`, the same", "apart by rounding", "`inspect`"], rows
+    )
 
 
 def main():

@@ -50,7 +50,7 @@ def train(config):
     held_out_loader = engine.prepare_data_loader(DataLoader(held_out, batch_size=128))
     steps = config["epochs"] * len(loader)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done / steps)
-    engine.checkpoint(config["output"], every=100, extra={"scheduler": scheduler})
+    engine.checkpoint(config["output"], every=100, extra={"scheduler": scheduler}, best=("accuracy", "max"))
 
     def measure(batch):
         x, y = batch
@@ -62,7 +62,8 @@ def train(config):
         engine.step(optimizer)
         scheduler.step()
         if step.ends_epoch:
-            right = round(engine.evaluate(held_out_loader, measure)["accuracy"] * len(held_out))
+            engine.log(scores := engine.evaluate(held_out_loader, measure))
+            right = round(scores["accuracy"] * len(held_out))
             engine.print(f"epoch {step.epoch}: {right} of {len(held_out)} held-out digits right")
 
 

@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from benchmarks.faults import Crew
 from tests import recorder
 from tests.pool import Pool
 
@@ -52,6 +54,21 @@ def pool(tmp_path_factory):
     pool = Pool(tmp_path_factory.mktemp("pool"), forked=True)
     yield pool
     pool.close()
+
+
+@pytest.fixture
+def forked_launch(tmp_path_factory):
+    """Stands in for `samestep.launch`, with real workers that have torch imported already. It saves seconds each."""
+
+    def launch(fn, *args, workers):
+        with Crew(tmp_path_factory.mktemp("crew"), workers, fn, *args) as crew:
+            codes = crew.wait()
+            print(crew.output(0), end="")
+            if -signal.SIGKILL in codes:
+                raise RuntimeError("a worker was killed by SIGKILL")
+            return [crew.result()]
+
+    return launch
 
 
 @pytest.fixture(autouse=True)

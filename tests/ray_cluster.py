@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -39,6 +40,7 @@ def local_ray():
     settings = {
         "HOME": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_AUTO_CONNECT": "0",  # Or a call after the shutdown would start a cluster without these settings.
         "RAY_worker_niceness": "0",  # Or the tests that run beside this one would starve its workers.
         # On Linux too, this makes Ray listen on 127.0.0.1 and not look for a route to a public address.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -48,7 +50,7 @@ def local_ray():
     with pytest.MonkeyPatch.context() as patch:
         for name, value in settings.items():
             patch.setenv(name, value)
-        ray = pytest.importorskip("ray")
+        ray, on_ctrl_c = pytest.importorskip("ray"), signal.getsignal(signal.SIGINT)
         ray.init(
             address="local", num_cpus=3, include_dashboard=False, object_store_memory=200_000_000, _temp_dir=str(home)
         )
@@ -56,3 +58,4 @@ def local_ray():
             yield ray
         finally:
             ray.shutdown()
+            signal.signal(signal.SIGINT, on_ctrl_c)  # Ray Train leaves its own, which calls the cluster that is gone.

@@ -136,9 +136,9 @@ def test_fine_tuning_lowers_perplexity_alike_on_one_worker_and_two(pool, tmp_pat
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2").train_new_from_iterator([text[:50_000]], 512)
     tokenizer.save_pretrained(tmp_path / "small")
     torch.manual_seed(0)
-    config = GPT2Config(vocab_size=512, n_embd=128, n_layer=2, n_head=2, n_positions=16, bos_token_id=0, eos_token_id=0)
+    config = GPT2Config(vocab_size=512, n_embd=64, n_layer=2, n_head=2, n_positions=40, bos_token_id=0, eos_token_id=0)
     GPT2LMHeadModel(config).save_pretrained(tmp_path / "small")
-    options = ["--model", tmp_path / "small", "--steps=6", "--batch-size=12", "--micro-batch-size=4", "--max-tokens=16"]
+    options = ["--model", tmp_path / "small", "--steps=6", "--batch-size=12", "--micro-batch-size=4", "--max-tokens=40"]
     alone = run_here("finetune_lm.py", *options, "--output", tmp_path / "alone")
     options += ["--strategy=fsdp", "--text", tmp_path / "text"]
     together = pool(2, run_here, "finetune_lm.py", *options, "--output", tmp_path / "together")[0]
@@ -149,12 +149,12 @@ def test_fine_tuning_lowers_perplexity_alike_on_one_worker_and_two(pool, tmp_pat
     assert numbers("# bytes per parameter", alone + together) == pytest.approx([2.08, 1.04], abs=0.01)
 
     paragraphs = dict.fromkeys(" ".join(part.split()) for part in text.split("\n\n") if len(part.split()) >= 8)
-    saved = unpadded_perplexity(tmp_path / "together" / "model", list(paragraphs)[::20], max_tokens=16)
+    saved = unpadded_perplexity(tmp_path / "together" / "model", list(paragraphs)[::20], max_tokens=40)
     assert saved == pytest.approx(after, rel=1e-4)
 
     with_lora = run_here("finetune_lm.py", *options, "--lora", "--output", tmp_path / "lora")
     first, last = numbers("perplexity .*: #", with_lora)
     assert last < first == pytest.approx(before, rel=1e-4)
     assert (tmp_path / "lora/model/adapter_model.safetensors").exists()
-    saved = unpadded_perplexity(tmp_path / "lora" / "model", list(paragraphs)[::20], max_tokens=16)
+    saved = unpadded_perplexity(tmp_path / "lora" / "model", list(paragraphs)[::20], max_tokens=40)
     assert saved == pytest.approx(last, rel=1e-4)

@@ -159,7 +159,8 @@ def test_bf16_true_lets_a_model_write_into_a_tensor(mode):
     with mode():
         cache = X.clone()
         y = model(X, cache)
-    assert torch.equal(cache, torch.stack([X[0], y[0], X[2]]))
+    assert torch.equal(cache[::2], X[::2])
+    assert torch.equal(cache[1].bfloat16().float(), y[0])  # Where it wrote what it had read, the low bits stay.
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "bf16-true"])

@@ -76,18 +76,32 @@ def overlapping(tensors: Iterable[torch.Tensor]) -> set[torch.Tensor]:
     return found
 
 
-@torch.no_grad()
 def fingerprint(tensor: torch.Tensor, start: int = 0) -> int:
     """A checksum of a tensor's bits, which any one flipped bit changes. It waits for a GPU, but copies little.
 
     Records store those of batches, so a change to it makes `samestep diff` blame the data.
     """
-    for part in dense_parts(tensor):
-        data = part.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
-        data = (_folded(data) if len(data) > _READ_WHOLE else data).cpu()
-        if len(data):  # Not through NumPy, after which FSDP could no longer free the memory.
-            start = zlib.crc32((ctypes.c_char * len(data)).from_address(data.data_ptr()), start)
+    if _is_just_bytes(tensor) and tensor.nbytes <= _READ_WHOLE:
+        return _crc32(tensor, start)
+    with torch.no_grad():
+        for part in dense_parts(tensor):
+            data = part.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+            start = _crc32((_folded(data) if len(data) > _READ_WHOLE else data).cpu(), start)
     return start
+
+
+def _is_just_bytes(tensor: torch.Tensor) -> bool:
+    """Whether it is one run of host memory that holds its values, as a micro-batch's tensors mostly are."""
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    is_there = tensor.untyped_storage().nbytes() >= (tensor.storage_offset() + tensor.numel()) * tensor.itemsize
+    return is_there and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _crc32(data: torch.Tensor, start: int) -> int:
+    # Not through NumPy, after which FSDP could no longer free the memory.
+    address = data.data_ptr()
+    return zlib.crc32(ctypes.string_at(address, data.nbytes), start) if address else start
 
 
 def _folded(data: torch.Tensor) -> torch.Tensor:

@@ -24,7 +24,7 @@ def demo(directory, *args):
     return subprocess.Popen(command, cwd=directory, env=environment, text=True, start_new_session=True, **pipes)
 
 
-def test_it_trains_on_two_workers_and_goes_on_after_ctrl_c(tmp_path):
+def test_it_trains_on_two_workers_and_goes_on_after_ctrl_c(tmp_path, monkeypatch, capfd):
     with demo(tmp_path, "--steps", "40") as first:
         output = "".join(itertools.takewhile(lambda line: not line.startswith("step 1/40"), first.stdout))
         os.killpg(first.pid, signal.SIGINT)
@@ -43,15 +43,17 @@ def test_it_trains_on_two_workers_and_goes_on_after_ctrl_c(tmp_path):
     assert len(output.partition("Sample:")[2].partition("The run, with")[0]) > 300
 
     inspect, replay, *_ = (shlex.split(line) for line in output.partition("Try:")[2].splitlines() if " -m " in line)
+    monkeypatch.chdir(tmp_path)
     for command, said in ((inspect, "0 to 39"), (replay, "Every step matches the record, to the bit")):
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0 and said in done.stdout, done.stdout + done.stderr
+        assert main(command[3:]) == 0
+        assert said in capfd.readouterr().out
 
 
-def test_the_plot_compares_three_real_runs(tmp_path):
-    with demo(tmp_path, "--steps", "10", "--plot", "losses.svg") as process:
-        output = process.stdout.read()
-    assert process.returncode == 0, output
+def test_the_plot_compares_three_real_runs(tmp_path, monkeypatch, capsys, forked_launch):
+    monkeypatch.setattr("samestep.launch", forked_launch)
+    (text := tmp_path / "text.txt").write_text(python_documentation()[:20_000])
+    assert main(["demo", "--text", str(text), "--steps", "10", "--plot", str(tmp_path / "losses.svg")]) == 0
+    output = capsys.readouterr().out
     assert "UserWarning" not in output, output
     assert re.search(r"Resumed at step [1-6] of 10", output)
     assert "Largest difference between the three runs' losses: 0." in output

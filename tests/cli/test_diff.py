@@ -1,6 +1,8 @@
 import pytest
 
+from samestep.checkpoint.storage import location
 from samestep.cli import main
+from samestep.record import files, writer
 from tests.record.script import train
 
 
@@ -63,3 +65,17 @@ def test_trouble_exits_with_2(base, tmp_path, capsys):
     for arguments, said in (([tmp_path], "has no record of steps"), ([base, "--plot", "x.txt"], "not name a picture")):
         code, output = diff(capsys, base, *arguments)
         assert code == 2 and said in output
+
+
+def test_files_with_the_same_bytes_are_passed_over_and_a_later_change_is_found(tmp_path, capsys, monkeypatch):
+    for module in (files, writer):
+        monkeypatch.setattr(module, "BLOCK", 4)
+    for name, change in (("one", {}), ("same", {}), ("slower", {"slower_from": 9})):
+        train(tmp_path / name, **change)
+    one, slower = (files.Record(location(tmp_path / name)) for name in ("one", "slower"))
+    assert one.alike_until(slower) == 8
+    assert diff(capsys, tmp_path / "one", tmp_path / "slower")[1].startswith("The runs part at step 9")
+    (tmp_path / "same/samestep-record/00000004-00000007.jsonl").unlink()
+    with pytest.warns(UserWarning, match="lacks steps 4 to 7"):
+        code, output = diff(capsys, tmp_path / "one", tmp_path / "same")
+    assert code == 1 and "the same in all 8 steps that both have" in output

@@ -5,10 +5,8 @@ import textwrap
 
 import pytest
 
-from benchmarks.faults import Crew
 from samestep import read_record
 from samestep.cli import main
-from samestep.cli import replay as command
 from tests.record import script
 from tests.record.script import train
 
@@ -16,19 +14,10 @@ POISONED = 89
 
 
 @pytest.fixture
-def replay(capfd, monkeypatch, tmp_path_factory):
-    """Runs the command. Unless `launches`, its one worker is forked, which saves seconds."""
-    launch = command.launch
+def replay(capfd, monkeypatch, forked_launch):
+    monkeypatch.setattr("samestep.cli.replay.launch", forked_launch)
 
-    def forked(fn, job, workers):
-        crew = Crew(tmp_path_factory.mktemp("crew"), workers, fn, job)
-        try:
-            return [crew.result()]
-        finally:
-            print(crew.output(0), end="")
-
-    def run(step, *arguments, launches=False):
-        monkeypatch.setattr(command, "launch", launch if launches else forked)
+    def run(step, *arguments):
         capfd.readouterr()
         code = main(["replay", "--step", str(step), *map(str, arguments)])
         return code, "".join(capfd.readouterr())
@@ -48,7 +37,7 @@ def test_a_spike_on_four_workers_is_traced_to_its_sample_and_the_run_is_untouche
     options = {"poisoned": POISONED, "board": True, "best": "val_loss", "strategy": "fsdp", "replicas": 2}
     pool(4, train, tmp_path, **options)
     spike, before = max(read_record(tmp_path)[6:], key=lambda row: row["loss"]), contents(tmp_path)
-    code, output = replay(spike["step"], script.__file__, tmp_path, json.dumps(options), launches=True)
+    code, output = replay(spike["step"], script.__file__, tmp_path, json.dumps(options))
     assert code == 0, output
     assert f"step {spike['step']}: matches\n" in output and "step 4:" not in output
     assert output.endswith("Every step matches the record, to the bit.\n")

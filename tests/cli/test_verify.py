@@ -4,13 +4,12 @@ import dataclasses
 import os
 import re
 import runpy
-import subprocess
-import sys
 import warnings
 from unittest import mock
 
 import pytest
 
+import samestep
 from samestep.cli import main
 from samestep.cli.verify_carried import lost_state, repeatable, unlike_state
 from samestep.cli.verify_compare import does_the_same_work, first_difference
@@ -30,7 +29,7 @@ def train(Engine, directory, faults):
     engine = Engine(seed=0, device="cpu", bitwise="bitwise" in faults, strategy=strategy)
     data, own = torch.randn(40, 6), torch.Generator().manual_seed(0)
     if "unseeded-data" in faults:
-        data[0, 0] = hash("which varies between processes") % 10**6 / 10**6
+        data[0, 0] = int.from_bytes(os.urandom(3)) / 2**24
     if "data-by-rank" in faults:
         data = data.roll(engine.rank, 0)
     # The first bias has no true gradient, so Adam makes full-size updates of its rounding noise.
@@ -65,19 +64,25 @@ if __name__ == "__main__":
 """
 
 
-def verify(tmp_path, *faults, script=SCRIPT):
-    (tmp_path / "train.py").write_text(script)
-    command = [sys.executable, "-m", "samestep", "verify", "--steps", "6", "train.py", "run", *faults]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "random"}
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    return done.returncode, " ".join((done.stdout + done.stderr).split())
+@pytest.fixture
+def verify(tmp_path, monkeypatch, capsys, forked_launch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+    def run(*faults, script=SCRIPT, launch=forked_launch):
+        monkeypatch.setattr("samestep.cli.verify.launch", launch)
+        (tmp_path / "train.py").write_text(script)
+        code = main(["verify", "--steps", "6", "train.py", "run", *faults])
+        return code, " ".join("".join(capsys.readouterr()).split())
+
+    return run
 
 
-def test_a_sound_script_passes_and_its_own_checkpoints_are_untouched(tmp_path):
+def test_a_sound_script_passes_and_its_own_checkpoints_are_untouched(verify, tmp_path):
     theirs = tmp_path / "run/step-00000003/manifest.json"
     theirs.parent.mkdir(parents=True)
     theirs.write_text("samestep-checkpoint")
-    code, output = verify(tmp_path, "bitwise", "launch", "--steps")
+    code, output = verify("bitwise", "launch", "--steps", launch=samestep.launch)
     assert code == 0, output
     for run in ("1 worker again", "killed and resumed", "2 workers"):
         assert f"{run} the same, to the bit" in output
@@ -86,8 +91,8 @@ def test_a_sound_script_passes_and_its_own_checkpoints_are_untouched(tmp_path):
     assert sorted((tmp_path / "run").rglob("*")) == [theirs.parent, theirs]
 
 
-def test_an_unsaved_scheduler_and_data_that_depends_on_the_rank_are_both_found(tmp_path):
-    code, output = verify(tmp_path, "unsaved-scheduler", "data-by-rank")
+def test_an_unsaved_scheduler_and_data_that_depends_on_the_rank_are_both_found(verify):
+    code, output = verify("unsaved-scheduler", "data-by-rank")
     assert code == 1
     resumed, several = output.partition("killed and resumed")[2].split("2 workers", 1)
     assert "DIFFERENT at step 4: lr in group 0" in resumed
@@ -96,16 +101,16 @@ def test_an_unsaved_scheduler_and_data_that_depends_on_the_rank_are_both_found(t
     assert "likely cause: data" in several
 
 
-def test_an_unsaved_counter_is_found(tmp_path):
-    code, output = verify(tmp_path, "unsaved-counter", "bf16-state")
+def test_an_unsaved_counter_is_found(verify):
+    code, output = verify("unsaved-counter", "bf16-state")
     assert code == 1
     assert re.search("resumed DIFFERENT at step 3: on the same batch.*cause: unsaved state: a counter", output)
     assert "not restored: counter (" in output
     assert "2 workers the same, within 0.1 " in output
 
 
-def test_a_script_that_differs_from_itself_is_found(tmp_path):
-    code, output = verify(tmp_path, "unseeded-data")
+def test_a_script_that_differs_from_itself_is_found(verify):
+    code, output = verify("unseeded-data")
     assert code == 1
     assert "1 worker again DIFFERENT" in output
     assert "likely cause: data: the dataset or its augmentation depends on a generator with no seed" in output
@@ -114,11 +119,10 @@ def test_a_script_that_differs_from_itself_is_found(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"), [(None, "is not a file"), ("1 / 0", "ZeroDivisionError"), ("", "without taking a step")]
 )
-def test_a_script_that_cannot_be_tested_is_not_passed(tmp_path, capsys, text, message):
-    if text is not None:
-        (tmp_path / "train.py").write_text(text)
-    assert main(["verify", str(tmp_path / "train.py")]) == 2
-    assert message in capsys.readouterr().err
+def test_a_script_that_cannot_be_tested_is_not_passed(verify, capsys, text, message):
+    code, output = (main(["verify", "train.py"]), capsys.readouterr().err) if text is None else verify(script=text)
+    assert code == 2
+    assert message in output
 
 
 def record(trial, faults):
@@ -127,7 +131,7 @@ def record(trial, faults):
     exec(SCRIPT, script)
     with pytest.raises(BaseException, match=r"^$") as stop:
         script["train"](recording_engine(trial), None, faults)
-    assert stop.typename == "_EnoughSteps"
+    assert stop.typename == "EnoughSteps"
 
 
 def history(pool, output, workers, faults):
@@ -182,8 +186,8 @@ for _ in range(100):
 """
 
 
-def test_workers_that_draw_the_same_batches_fail_and_the_engines_warnings_are_shown(tmp_path):
-    code, output = verify(tmp_path, script=NO_LOADER)
+def test_workers_that_draw_the_same_batches_fail_and_the_engines_warnings_are_shown(verify):
+    code, output = verify(script=NO_LOADER)
     assert code == 1
     assert "2 workers WASTED: all workers computed the same losses" in output
     assert output.count("warning (1 worker): the script has seed=2, but the stored run's seed=1") == 1
@@ -229,9 +233,9 @@ LATE = "scheduler, average = StepLR(optimizer, 30), AveragedModel(model)"
 LATE_STEP = "scheduler.step(); average.update_parameters(model)"
 
 
-def test_state_that_has_not_reached_the_weights_yet_is_found(tmp_path):
+def test_state_that_has_not_reached_the_weights_yet_is_found(verify):
     script = loop(f"{LATE}; losses = []", f"{LATE_STEP}; losses.append(result.loss)")
-    code, output = verify(tmp_path, script=script)
+    code, output = verify(script=script)
     assert code == 1
     assert "resumed DIFFERENT at step 3: average, scheduler did not come back" in output
     assert "average.n_averaged is 1, not 4 scheduler.last_epoch is 1, not 4" in output

@@ -406,7 +406,8 @@ def overlap():
 
 
 def test_ddp_reduces_once_per_step_and_during_the_last_backward_pass(pool):
-    assert pool(2, overlap) == [[[0, 0, 5], [0, 4, 5]]] * 2
+    # The two large weights go alone. All the rest share one bucket, which waits for the first layer.
+    assert pool(2, overlap) == [[[0, 0, 3], [0, 2, 3]]] * 2
 
 
 def padded():

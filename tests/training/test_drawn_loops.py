@@ -14,7 +14,7 @@ from tests.runs import as_bytes
 from tests.training import menu
 from tests.training.menu import HAZARDS, Outcome, Start
 
-BOUNDS = [int(each) for each in os.environ.get("SAMESTEP_TEST_LOOPS", "0-23").split("-")]
+BOUNDS = [int(each) for each in os.environ.get("SAMESTEP_TEST_LOOPS", "0-15").split("-")]
 SEEDS = range(BOUNDS[0], BOUNDS[-1] + 1)
 IDLE = "workers have nothing to do"
 

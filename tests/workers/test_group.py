@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from samestep.workers import Workers
 from samestep.workers.messages import FRAME_BYTES, threads_that_take_turns
+from tests import recorder
 
 
 def exchange():
@@ -39,10 +40,12 @@ def wait_in_vain():
         with pytest.raises(RuntimeError, match="Timed out"):
             workers.barrier("test")
     dist.barrier()
+    recorder.kept.clear()  # The workers were out of step on purpose.
 
 
 def test_the_timeout_ends_a_wait_for_a_worker_that_never_comes(pool):
     pool(3, wait_in_vain)
+    pool.world_size = None  # The next test gets new groups.
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the policy")

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from samestep.checkpoint.storage import location
@@ -25,11 +26,14 @@ def run(args: argparse.Namespace) -> int:
     try:
         figure = None if args.plot is None else new_figure(args.plot, height=5.2)
         one, other = (Record(location(each)).require() for each in args.runs)
-        found, curves = _Findings(), diff_plot.Curves()
-        for pair in _side_by_side(one, other):
+        first = 0 if figure is not None or one.steps.start != other.steps.start else one.alike_until(other)
+        found, curves = _Findings(common=max(first - one.steps.start, 0)), diff_plot.Curves()
+        for pair in _side_by_side(one, other, first):
             found.add(*pair)
             if figure is not None:
                 curves.add(*pair)
+            elif found.is_final:
+                break
         if not found.common:
             raise ValueError(f"the runs have no step in common: they hold {_span(one.steps)} and {_span(other.steps)}")
         headline, *details = _describe(found, one, other, args.runs)
@@ -54,31 +58,39 @@ class _Findings:
     distances: tuple[float, float] = 0.0, 0.0
     """Until then, the first and the largest relative difference."""
 
+    @property
+    def is_final(self) -> bool:
+        return bool(self.partings) and compare.ARITHMETIC not in self.partings[-1][1]
+
     def add(self, one: Row | None, other: Row | None) -> None:
         if one is None or other is None:
             self.alone[one is None] += 1
             return
         self.common += 1
-        if self.partings and compare.ARITHMETIC not in self.partings[-1][1]:
+        if self.is_final:
             return
-        if not (causes := compare.differences(one, other)):
-            return
-        if not self.partings or compare.ARITHMETIC not in causes:
+        causes = {} if compare.have_same_inputs(one, other) else compare.differences(one, other)
+        if causes and compare.ARITHMETIC not in causes:
             self.partings.append((one["step"], causes))
-        if compare.ARITHMETIC in causes:
-            distance = compare.distance(one, other)
+        elif distance := compare.distance(one, other):
+            self.partings = self.partings or [(one["step"], compare.differences(one, other))]
             self.distances = self.distances[0] or distance, max(self.distances[1], distance)
 
 
-def _side_by_side(one: Record, other: Record) -> Iterator[tuple[Row | None, Row | None]]:
-    """Each step that either has."""
-    lefts, rights = one.rows(), other.rows()
-    left, right = next(lefts, None), next(rights, None)
-    while left or right:
-        step = min(left["step"], right["step"]) if left and right else (left or right or {})["step"]
-        pair = left if left and left["step"] == step else None, right if right and right["step"] == step else None
-        yield pair
-        left, right = next(lefts, None) if pair[0] else left, next(rights, None) if pair[1] else right
+def _side_by_side(one: Record, other: Record, first: int) -> Iterator[tuple[Row | None, Row | None]]:
+    """Each step from `first` on that either has."""
+    rights = other.rows(first)
+    right = next(rights, None)
+    for left in one.rows(first):
+        while right is not None and right["step"] < left["step"]:
+            yield None, right
+            right = next(rights, None)
+        if right is not None and right["step"] == left["step"]:
+            yield left, right
+            right = next(rights, None)
+        else:
+            yield left, None
+    yield from ((None, each) for each in chain([right] if right else [], rights))
 
 
 def _describe(found: _Findings, one: Record, other: Record, names: list[str]) -> Iterator[str]:
@@ -95,7 +107,7 @@ def _describe(found: _Findings, one: Record, other: Record, names: list[str]) ->
         for change in () if number else compare.changed_settings(one.settings_at(step), other.settings_at(step)):
             yield f"  settings: {change}"
     for name, record, alone in zip(names, (one, other), found.alone, strict=True):
-        if alone:
+        if alone and not found.partings:
             yield f"{name} has {_span(record.steps)}, of which the other lacks {alone:,}."
 
 

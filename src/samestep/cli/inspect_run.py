@@ -9,10 +9,10 @@ from datetime import timedelta
 from samestep.checkpoint import best, store
 from samestep.checkpoint.format import read_manifest
 from samestep.record.files import DamagedRecord, Record
-from samestep.record.rows import FIELDS, numbers_of
+from samestep.record.rows import FIELDS
 from samestep.reporting import listing
 
-_NOT_CURVES = frozenset(FIELDS) - {"loss", "grad_norm", "lr"}
+_NOT_SHOWN = frozenset(FIELDS) - {"loss", "grad_norm", "lr", "samples", "seconds", "skipped"}
 _MOST_STARTS = 5
 
 
@@ -71,10 +71,12 @@ def _steps(record: Record) -> Iterator[tuple[str, str]]:
     curves: dict[str, _Curve] = {}
     totals = {"samples": 0.0, "seconds": 0.0, "skipped": 0.0}
     for row in record.rows():
-        for name, value in numbers_of(row).items():
+        for name, value in row.items():
+            if name in _NOT_SHOWN or not isinstance(value, (int, float)):
+                continue
             if name in totals:
                 totals[name] += value if math.isfinite(value) else 0
-            elif name not in _NOT_CURVES:
+            else:
                 (curves.get(name) or curves.setdefault(name, _Curve())).add(value, row["step"])
     samples, seconds, skipped = totals.values()
     yield "steps", f"{record.steps[0]} to {record.steps[-1]}, {skipped:,.0f} skipped"

@@ -70,7 +70,7 @@ def contents_of(micro_batch: Any, place: int) -> int:
     total, pending = 0, [micro_batch]
     while pending:
         value = pending.pop()
-        with suppress(Exception):  # A batch can hold anything, and the record must not be what ends a run.
+        try:  # A batch can hold anything, and the record must not be what ends a run.
             if isinstance(value, torch.Tensor):
                 total += tensor_fingerprint(value, place) if value.is_cpu else 0
             elif isinstance(value, np.ndarray | str | bytes | Number):
@@ -79,4 +79,6 @@ def contents_of(micro_batch: Any, place: int) -> int:
                 total += zlib.crc32(array("d", value), place)
             else:
                 pending += tensors_in(value) if (items := children(value)) is None else items
+        except Exception:
+            continue
     return total

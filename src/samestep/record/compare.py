@@ -1,11 +1,13 @@
 """In what two records of one step differ: data, hyperparameters or arithmetic."""
 
 import math
+from operator import itemgetter
 from typing import Any
 
 from samestep.record.rows import RESULTS, Row
 
 DATA, HYPERPARAMETERS, ARITHMETIC = "data", "hyperparameters", "arithmetic"
+_inputs = itemgetter("samples", "batch", "contents", "lr", "options")
 
 
 def differences(one: Row, other: Row) -> dict[str, str]:
@@ -17,6 +19,14 @@ def differences(one: Row, other: Row) -> dict[str, str]:
     return {cause: text for cause, text in found.items() if text}
 
 
+def have_same_inputs(one: Row, other: Row) -> bool:
+    """A quick look, after which only their results can differ."""
+    try:
+        return _inputs(one) == _inputs(other)
+    except KeyError:
+        return False
+
+
 def differ(one: Any, other: Any) -> bool:
     """A value that one of the runs did not work out, such as a norm, differs from nothing. Nor does NaN from NaN."""
     return one != other and one is not None and other is not None and (one == one or other == other)
@@ -24,10 +34,14 @@ def differ(one: Any, other: Any) -> bool:
 
 def distance(one: Row, other: Row) -> float:
     """The largest relative difference between their results."""
-    pairs = [(one[key], other[key]) for key in RESULTS if differ(one.get(key), other.get(key))]
-    if not all(isinstance(each, int | float) and math.isfinite(each) for pair in pairs for each in pair):
-        return math.inf
-    return max((abs(a - b) / max(abs(a), abs(b)) for a, b in pairs), default=0.0)
+    largest = 0.0
+    for key in RESULTS:
+        a, b = one.get(key), other.get(key)
+        if a != b and differ(a, b):
+            if not (isinstance(a, int | float) and isinstance(b, int | float) and math.isfinite(a - b)):
+                return math.inf
+            largest = max(largest, abs(a - b) / max(abs(a), abs(b)))
+    return largest
 
 
 def changed_settings(one: dict[str, Any], other: dict[str, Any]) -> list[str]:

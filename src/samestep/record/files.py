@@ -10,17 +10,19 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from samestep.checkpoint import store
 from samestep.checkpoint.storage import Location, Options, StrPath, location
-from samestep.record.rows import Row, from_line
+from samestep.record.rows import Row, from_lines
 from samestep.reporting import warn
 
 DIRECTORY = "samestep-record"
 BLOCK = 1000
 _SEGMENT = re.compile(r"(\d{8,})-(\d{8,})\.jsonl")
 _START = re.compile(r"start-(\d{8,})\.json")
+_TIMES = re.compile(rb'"seconds":[^,]*,"samples_per_second":[^,}]*')
 _READ_AHEAD = 8
 
 
@@ -63,11 +65,16 @@ def starts_in(names: Iterable[str]) -> list[int]:
 def rows_in(file: Location, data: bytes, segment: Segment) -> Iterator[Row]:
     """A segment's steps. A last line that was cut short is left out."""
     lines, previous = _text(data).rstrip("\0").rstrip().split("\n"), segment.first - 1
+    with suppress(ValueError):  # All at once is much faster, but cannot say which line is wrong.
+        rows = from_lines(lines)
+        if [row["step"] for row in rows] == list(range(segment.first, segment.last + 1)):
+            yield from rows
+            return
     for number, line in enumerate(lines, 1):
         try:
             if line.isspace() or not line:
                 continue
-            row = from_line(line)
+            (row,) = from_lines([line])
             if not previous < row["step"] <= segment.last:
                 raise ValueError(f"step {row['step']} is out of place")
         except ValueError as error:
@@ -119,11 +126,22 @@ class Record:
             for start in range(0, len(segments), _READ_AHEAD):
                 for segment, data in threads.map(self._read, segments[start : start + _READ_AHEAD]):
                     for row in rows_in(self._directory / segment.name, data, segment):
-                        if row["step"] >= due:
-                            self._tell_of_hole(due, row["step"])
-                            due = row["step"] + 1
+                        if (step := row["step"]) >= due:
+                            if step > due:
+                                self._tell_of_hole(due, step)
+                            due = step + 1
                             yield row
         self._tell_of_hole(due, self.steps.stop)
+
+    def alike_until(self, other: "Record") -> int:
+        """A step up to which both have all steps, with the same bytes but for the times. This parses nothing."""
+        due = self.steps.start
+        for own, theirs in zip(self._segments, other._segments, strict=False):
+            one, two = (_TIMES.sub(b"", record._read(each)[1]) for record, each in ((self, own), (other, theirs)))
+            if own != theirs or own.first != due or one != two or one.count(b"}\n") != own.last + 1 - due:
+                break
+            due = own.last + 1
+        return due
 
     def settings_at(self, step: int) -> dict[str, Any]:
         """Those of the start that took this step. They only explain, so a missing or damaged file gives none."""

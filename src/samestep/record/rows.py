@@ -27,17 +27,17 @@ def to_line(row: Mapping[str, Any]) -> str:
         return _ENCODER.encode({key: _spelled(value) for key, value in row.items()})
 
 
-def from_line(line: str) -> Row:
-    """Raises `ValueError` unless the line is a step's."""
+def from_lines(lines: list[str]) -> list[Row]:
+    """Raises `ValueError` unless each line is a step's."""
     try:
-        row = json.loads(line)
+        rows = json.loads(text := f"[{','.join(lines)}]")
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
-    if type(row) is not dict or type(row.get("step")) is not int:
+    if len(rows) != len(lines) or not all(type(row) is dict and type(row.get("step")) is int for row in rows):
         raise ValueError('it is not an object with a whole number for "step"')
-    if 'NaN"' in line or 'Infinity"' in line:
-        return {key: _NOT_FINITE.get(value, value) if type(value) is str else value for key, value in row.items()}
-    return row
+    if 'NaN"' in text or 'Infinity"' in text:
+        return [{key: _unspelled(value) for key, value in row.items()} for row in rows]
+    return rows
 
 
 def numbers_of(row: Row) -> dict[str, float]:
@@ -47,3 +47,7 @@ def numbers_of(row: Row) -> dict[str, float]:
 
 def _spelled(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _unspelled(value: Any) -> Any:
+    return _NOT_FINITE.get(value, value) if type(value) is str else value

@@ -110,7 +110,7 @@ def _digest(numbers: list[int]) -> int:
 
 
 def _norm(tallies: list[dict[int, list[int]]]) -> float | None:
-    rows = [[0, 0, 0] for _ in range(bands.TALLY[0])]
+    rows = [[0, 0, 0]] * bands.TALLY[0]
     for band, row in (each for tally in tallies for each in tally.items()):
         rows[band] = [total + term for total, term in zip(rows[band], row, strict=True)]
     return bands.total_of_rows(rows) ** 0.5 if tallies else None

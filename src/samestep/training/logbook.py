@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from fractions import Fraction
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -10,10 +9,8 @@ import torch
 
 from samestep.scalars import Scalar, is_capturing
 
-Exact = Fraction | float
-"""Sums are exact, so that no cut of the batch changes them. Only what is not finite stays a float."""
-Sums = dict[str, tuple[int, Exact, Exact]]
-"""One worker's entries by name: their kind, the sum of their weighted values, and of their weights."""
+Sums = dict[str, tuple[int, list[float], list[float]]]
+"""One worker's entries by name: their kind, their weighted values, and their weights."""
 
 # Where a name has entries of several kinds, only those of the highest count.
 _DISCARDED, _MEAN, _VALUE = range(3)
@@ -57,7 +54,7 @@ def checked(values: Any, weight: Any, number: Callable[[Scalar], Scalar]) -> tup
             value = number(value) if is_real_tensor else value.item()
             if isinstance(value, torch.Tensor):
                 return value.clone()  # The script may change its own before this one is read.
-        if not isinstance(value, Real):
+        if type(value) is not float and not isinstance(value, Real):
             given = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
             raise TypeError(f"engine.log needs one real number for {what}, and got {given}: log its mean, say")
         return float(value)
@@ -80,13 +77,12 @@ def checked(values: Any, weight: Any, number: Callable[[Scalar], Scalar]) -> tup
 def sums_of(entries: Iterable[Entry], read: Callable[[Scalar], float]) -> Sums:
     sums: Sums = {}
     for name, kind, value, weight in entries:
-        count = _exact(read(weight))
-        term = _exact(read(value)) * count if count else Fraction(0)  # A mean of nothing may be NaN.
-        known_kind, total, total_count = sums.get(name, (-1, 0.0, 0.0))
-        if kind > known_kind or kind == _VALUE:
-            sums[name] = kind, term, count
-        elif kind == known_kind:
-            sums[name] = kind, total + term, total_count + count
+        if name not in sums or kind > sums[name][0] or kind == _VALUE:
+            sums[name] = kind, [], []
+        known_kind, terms, weights = sums[name]
+        if kind == known_kind and (count := read(weight)):  # A mean of nothing may be NaN.
+            terms.append(read(value) * count)
+            weights.append(count)
     return sums
 
 
@@ -96,19 +92,24 @@ def merged(everyone: Sequence[Sums]) -> tuple[dict[str, float], list[str]]:
     for name in sorted({name for sums in everyone for name in sums}):
         given = [sums[name] for sums in everyone if name in sums]
         highest = max(kind for kind, _, _ in given)
-        terms, counts = zip(*((term, count) for kind, term, count in given if kind == highest), strict=True)
+        terms = [term for kind, own, _ in given if kind == highest for term in own]
+        weights = [weight for kind, _, own in given if kind == highest for weight in own]
         if highest == _VALUE:
-            values[name] = float(terms[0])
-            disputed += [name] if len({repr(float(term)) for term in terms}) > 1 else []
+            values[name] = terms[0]
+            disputed += [name] if len(set(map(repr, terms))) > 1 else []
         else:
-            values[name] = float(sum(terms) / sum(counts)) if sum(counts) else math.nan
+            values[name] = _exact_sum(terms) / total if (total := _exact_sum(weights)) else math.nan
     return values, disputed
 
 
 def plain_values(sums: Sums) -> dict[str, float]:
     """Those of one worker's that need no other's."""
-    return {name: float(term) for name, (kind, term, _) in sums.items() if kind == _VALUE}
+    return {name: terms[0] for name, (kind, terms, _) in sums.items() if kind == _VALUE}
 
 
-def _exact(number: float) -> Exact:
-    return Fraction(number) if math.isfinite(number) else number
+def _exact_sum(numbers: list[float]) -> float:
+    """It rounds once, so no order of the workers changes it."""
+    try:
+        return math.fsum(numbers)
+    except (ValueError, OverflowError):
+        return sum(sorted(numbers))

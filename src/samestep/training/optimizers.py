@@ -18,6 +18,7 @@ from samestep.parallel.sums import mask_of
 from samestep.scalars import Flag, Scalar
 
 Adopt = Callable[[Sequence[Tensor]], None]
+_PLAIN_OPTIONS = (float, int, str, torch.dtype, Number)
 
 
 class Prepared:
@@ -133,7 +134,7 @@ def check_optimizer(
 
 def _text(value: Any, read_devices: bool) -> str | None:
     """An option in words that are equal on all workers if it is. `None` for one that cannot be compared so."""
-    if value is None or isinstance(value, float | int | str | Number | torch.dtype):
+    if value is None or isinstance(value, _PLAIN_OPTIONS):
         return str(value)
     if isinstance(value, Tensor):
         return (

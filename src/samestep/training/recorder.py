@@ -3,6 +3,7 @@
 The parts ride on the message that ends a step. On a GPU they come some steps late, so that nothing waits for it.
 """
 
+import heapq
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -63,6 +64,7 @@ class Recorder:
         self._unsent: list[EndedStep] = []
         self._clock = 0.0
         self._disputed: set[str] = set()
+        self._measured: tuple[object, list[int]] = None, []  # for which optimizers, and `_own_weights`
 
     def begin(self, step: int, seed: int, checkpointer: Checkpointer | None) -> None:
         """A loop starts at `step`. All workers call this together."""
@@ -84,7 +86,7 @@ class Recorder:
         options = _options(prepared, clip_norm)
         if not self._is_described:
             self.surroundings["options"] = options | self.surroundings["options"]
-        digest = zlib.crc32(repr(sorted(options.items())).encode())
+        digest = zlib.crc32(" ".join(sorted(map("=".join, options.items()))).encode(errors="replace"))
         rates = {each.name: _rate(each) for each in prepared}
         self._updates.append(Update(result, rates, digest, len(prepared) == len(everything)))
 
@@ -171,33 +173,35 @@ class Recorder:
         workers, parameters = self._workers, self._sharding.parameters
         if self._keeping is None or not (self._replicated or workers.is_main):
             return None
-        takers, is_first_copy = (
-            workers.world_size if self._replicated else 1,
-            workers.rank < self._sharding.plan.axes.shard,
-        )
-        own = []
+        masks = [(each.mask, len(each.indices)) for each in self._machine.optimizers]
+        if self._measured[0] != masks:
+            self._measured = masks, self._own_weights()
+        weights = (parameters[index] for index in self._measured[1] if parameters[index].requires_grad)
+        return partial_squares([local_shard(each) if is_dtensor(each) else each for each in weights])
+
+    def _own_weights(self) -> list[int]:
+        """The first replica measures the shards. Each whole weight goes to the worker that has the least so far."""
+        plan, rank = self._sharding.plan, self._workers.rank
+        loads, own = [(0, each) for each in range(self._workers.world_size if self._replicated else 1)], []
         for index in sorted({index for each in self._machine.optimizers for index in each.indices}):
-            if not (weight := parameters[index]).requires_grad:
-                continue
-            if is_dtensor(weight):
-                own += [local_shard(weight)] if is_first_copy else []
-            elif index % takers == workers.rank:
-                own.append(weight)
-        with torch.no_grad():
-            return partial_squares(own)
+            if is_dtensor(self._sharding.parameters[index]):
+                own += [index] if rank < plan.axes.shard else []
+            else:
+                load, taker = loads[0]
+                heapq.heapreplace(loads, (load + plan.entries[index].elements, taker))
+                own += [index] if taker == rank else []
+        return own
 
 
 def _options(prepared: Sequence[Prepared], clip_norm: float | None) -> dict[str, str]:
-    return {"clip_norm": str(clip_norm)} | {
-        key: text
-        for each in prepared
-        for key, text in each.settings(read_devices=False).items()
-        if (
-            not key.startswith(_NOT_HYPERPARAMETERS)
-            if each.driven.works_by_tensor
-            else key.startswith(_OF_ANY_OPTIMIZER)
-        )
-    }
+    options = {"clip_norm": str(clip_norm)}
+    for each in prepared:
+        settings = each.settings(read_devices=False).items()
+        if each.driven.works_by_tensor:
+            options |= {key: text for key, text in settings if not key.startswith(_NOT_HYPERPARAMETERS)}
+        else:
+            options |= {key: text for key, text in settings if key.startswith(_OF_ANY_OPTIMIZER)}
+    return options
 
 
 def _rate(prepared: Prepared) -> Any:
