@@ -5,14 +5,17 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Python then compiles only the modules that are used, and each once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs bench test-gpu bench-gpu
+.PHONY: demo test test-slow lint docs bench test-gpu bench-gpu
 
 demo: $(VENV)/.base
 	$(BIN)/samestep demo $(ARGS)
 
 # On the CPU, wherever it runs: test-gpu has the rest.
 test: $(VENV)/.dev
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow" $(ARGS)
+
+test-slow:
+	$(MAKE) test ARGS="-m slow"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ python benchmarks/faults.py overhead                     # of last saves and hea
 
 import argparse
 import contextlib
+import gc
 import hashlib
 import itertools
 import multiprocessing
@@ -36,6 +37,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import samestep
 from samestep.optim import AdamW
+from samestep.workers import losses
 from samestep.workers.launch import _listen
 
 STEPS = 48
@@ -100,6 +102,7 @@ class Crew:
 
 
 def _work(scratch, port, rank, workers, fn, args, options):
+    gc.freeze()  # A collection would copy all the memory that is shared with the fork server.
     os.setpgid(0, 0)
     with (scratch / f"log-{rank}").open("wb") as log:
         os.dup2(log.fileno(), 1)
@@ -114,7 +117,10 @@ def _work(scratch, port, rank, workers, fn, args, options):
     try:
         (scratch / f"result-{rank}").write_bytes(pickle.dumps(fn(*args, **options)))
     except Exception:
-        sys.excepthook(*sys.exc_info())  # As in a script, which multiprocessing would not do.
+        # As at the end of a script, which multiprocessing would not do.
+        sys.excepthook(*sys.exc_info())
+        if losses.witness is not None:
+            losses.witness.close()
         sys.exit(1)
     if workers > 1:
         dist.barrier()

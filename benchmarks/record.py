@@ -74,16 +74,16 @@ def kills(count, scratch, seed=0):
 
 
 def cost_on_workers(run, steps=150):
-    """The seconds of each step, and those inside all that records it. Two whole loops differ by more than this."""
-    spent = [0.0]
+    """The seconds of a step, of all that records it, and of `log`. Two whole loops differ by more from noise alone."""
+    spent = Counter()
 
-    def timed(function):
+    def timed(function, kind="record"):
         def call(*args, **options):
             start = time.perf_counter()
             try:
                 return function(*args, **options)
             finally:
-                spent[0] += time.perf_counter() - start
+                spent[kind] += time.perf_counter() - start
 
         return call
 
@@ -95,12 +95,13 @@ def cost_on_workers(run, steps=150):
     optimizer = engine.prepare_optimizer(samestep.optim.AdamW(model.parameters()))
     loader = engine.prepare_data_loader(DataLoader(corpus.train, 32, shuffle=True), micro_batch_size=8)
     engine.checkpoint(run)
-    log = timed(engine.log)
+    log = timed(engine.log, "log")
     for step in engine.steps(loader, max_steps=steps + 11, progress=False):
         if step.index == 10:
-            spent[0], start = 0.0, time.perf_counter()
+            spent.clear()
+            start = time.perf_counter()
         if step.index == steps + 10:
-            found = (time.perf_counter() - start) / steps, spent[0] / steps
+            found = (time.perf_counter() - start) / steps, spent["record"] / steps, spent["log"] / steps
         for codes, targets in step:
             engine.backward(loss := next_character_loss(model, codes, targets))
             log({"bits": loss})
@@ -111,9 +112,11 @@ def cost_on_workers(run, steps=150):
 def cost(scratch):
     rows = []
     for workers in (1, 2):
-        step, spent = samestep.launch(cost_on_workers, scratch / f"cost-{workers}", workers=workers)[0]
-        rows.append([workers, f"{step * 1e3:.1f} ms", f"{spent * 1e3:.2f} ms", f"{spent / step:.2%}"])
-    print_table(["Workers", "The GPT's step", "Recording, with one value logged", "Share"], rows)
+        step, spent, logging = samestep.launch(cost_on_workers, scratch / f"cost-{workers}", workers=workers)[0]
+        rows.append(
+            [workers, f"{step * 1e3:.1f} ms", f"{spent * 1e3:.2f} ms", f"{spent / step:.2%}", f"{logging * 1e3:.2f} ms"]
+        )
+    print_table(["Workers", "The GPT's step", "Recording", "Share", "Logging a value in each micro-batch"], rows)
 
 
 def one_more_step(run):

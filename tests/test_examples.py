@@ -83,6 +83,7 @@ def test_digits_under_torchrun_prints_and_saves_the_same(digits_alone, tmp_path)
     assert_same_bits(exported(tmp_path / "run"), digits_alone[1])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the example would ask Ray for two GPUs")
 def test_digits_under_ray_saves_the_same(digits_alone, ray_cluster, tmp_path, monkeypatch, capfd):  # noqa: F811
     # In this process, so that the example finds the fixture's cluster and starts none of its own.
@@ -107,7 +108,7 @@ def test_the_gan_finds_the_ring_and_is_the_same_when_two_workers_take_over(pool,
         assert_same_bits(exported(tmp_path / "resumed", "--model", name), exported(tmp_path / "alone", "--model", name))
 
 
-@pytest.mark.parametrize("workers", [None, 2])
+@pytest.mark.parametrize("workers", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_plain_loop_learns_with_int8_state(workers):
     output = run("plain_loop.py", "--steps=200", "--lr=0.01", "--state-dtype=int8", workers=workers)
     first, *_, last = numbers("loss #", output)
@@ -136,7 +137,7 @@ def test_fine_tuning_lowers_perplexity_alike_on_one_worker_and_two(pool, tmp_pat
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2").train_new_from_iterator([text[:50_000]], 512)
     tokenizer.save_pretrained(tmp_path / "small")
     torch.manual_seed(0)
-    config = GPT2Config(vocab_size=512, n_embd=64, n_layer=2, n_head=2, n_positions=40, bos_token_id=0, eos_token_id=0)
+    config = GPT2Config(vocab_size=512, n_embd=128, n_layer=2, n_head=2, n_positions=40, bos_token_id=0, eos_token_id=0)
     GPT2LMHeadModel(config).save_pretrained(tmp_path / "small")
     options = ["--model", tmp_path / "small", "--steps=6", "--batch-size=12", "--micro-batch-size=4", "--max-tokens=40"]
     alone = run_here("finetune_lm.py", *options, "--output", tmp_path / "alone")

@@ -6,6 +6,7 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -58,6 +59,7 @@ def test_a_killed_worker_is_recovered_from_rays_storage(ray_cluster, pool, tmp_p
     assert reader.manifest["step"] == 10
 
 
+@pytest.mark.slow
 def test_a_killed_worker_costs_no_finished_step(ray_cluster, tmp_path):  # noqa: F811
     assert under_ray(tmp_path) == (5, True)
 

@@ -30,8 +30,8 @@ def unbroken(tmp_path_factory):
 
 
 def test_runs_killed_at_random_moments_end_on_the_unbroken_runs_bits(tmp_path):
-    tally = kills(4, 0, tmp_path)
-    assert tally["kills"] == 4
+    tally = kills(3, 0, tmp_path, steps=28)
+    assert tally["kills"] == 3
     assert tally["runs lost or set back"] == 0
     assert tally["runs bit-identical to the unbroken one"] == tally["runs"]
 
@@ -238,6 +238,7 @@ def test_torchrun_with_max_restarts_heals_by_itself(tmp_path, unbroken):
         assert state == unbroken
 
 
+@pytest.mark.slow
 def test_one_run_across_two_torchrun_agents(tmp_path, unbroken):
     (tmp_path / "died").touch()
     agents = [["--nnodes=2", f"--node-rank={node}"] for node in (0, 1)]

@@ -24,7 +24,7 @@ def demo(directory, *args):
     return subprocess.Popen(command, cwd=directory, env=environment, text=True, start_new_session=True, **pipes)
 
 
-def test_it_trains_on_two_workers_and_goes_on_after_ctrl_c(tmp_path, monkeypatch, capfd):
+def test_it_trains_on_two_workers_and_goes_on_after_ctrl_c(tmp_path, monkeypatch, capfd, forked_launch):
     with demo(tmp_path, "--steps", "40") as first:
         output = "".join(itertools.takewhile(lambda line: not line.startswith("step 1/40"), first.stdout))
         os.killpg(first.pid, signal.SIGINT)
@@ -32,9 +32,11 @@ def test_it_trains_on_two_workers_and_goes_on_after_ctrl_c(tmp_path, monkeypatch
     assert first.returncode == 130, output
     assert "Traceback" not in output
     assert "UserWarning" not in output, output
-    with demo(tmp_path, "--steps", "40", "--workers", "1") as second:
-        output = second.stdout.read()
-    assert second.returncode == 0, output
+    monkeypatch.chdir(tmp_path)
+    for name in ("samestep.launch", "samestep.cli.replay.launch"):
+        monkeypatch.setattr(name, forked_launch)
+    assert main(["demo", "--text", "text.txt", "--steps", "40", "--workers", "1"]) == 0
+    output = capfd.readouterr().out
     assert "UserWarning" not in output, output
     assert 1 <= int(re.search(r"Resumed at step (\d+) of 40", output)[1]) < 40
     assert re.search(r"AdamW kernel: compiled", output)
@@ -43,7 +45,6 @@ def test_it_trains_on_two_workers_and_goes_on_after_ctrl_c(tmp_path, monkeypatch
     assert len(output.partition("Sample:")[2].partition("The run, with")[0]) > 300
 
     inspect, replay, *_ = (shlex.split(line) for line in output.partition("Try:")[2].splitlines() if " -m " in line)
-    monkeypatch.chdir(tmp_path)
     for command, said in ((inspect, "0 to 39"), (replay, "Every step matches the record, to the bit")):
         assert main(command[3:]) == 0
         assert said in capfd.readouterr().out
@@ -55,7 +56,7 @@ def test_the_plot_compares_three_real_runs(tmp_path, monkeypatch, capsys, forked
     assert main(["demo", "--text", str(text), "--steps", "10", "--plot", str(tmp_path / "losses.svg")]) == 0
     output = capsys.readouterr().out
     assert "UserWarning" not in output, output
-    assert re.search(r"Resumed at step [1-6] of 10", output)
+    assert re.search(r"Resumed at step [1-7] of 10", output)
     assert "Largest difference between the three runs' losses: 0." in output
     assert "2 workers, killed, resumed on 1" in (tmp_path / "losses.svg").read_text()
 

@@ -78,11 +78,12 @@ def verify(tmp_path, monkeypatch, capsys, forked_launch):
     return run
 
 
-def test_a_sound_script_passes_and_its_own_checkpoints_are_untouched(verify, tmp_path):
+@pytest.mark.parametrize("spawns", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_sound_script_passes_and_its_own_checkpoints_are_untouched(verify, forked_launch, tmp_path, spawns):
     theirs = tmp_path / "run/step-00000003/manifest.json"
     theirs.parent.mkdir(parents=True)
     theirs.write_text("samestep-checkpoint")
-    code, output = verify("bitwise", "launch", "--steps", launch=samestep.launch)
+    code, output = verify("bitwise", "launch", "--steps", launch=samestep.launch if spawns else forked_launch)
     assert code == 0, output
     for run in ("1 worker again", "killed and resumed", "2 workers"):
         assert f"{run} the same, to the bit" in output

@@ -29,6 +29,10 @@ _SUSPICION_SECONDS = 6.0
 LAPSE_SECONDS = 60.0
 
 
+class TakenOver(RuntimeError):
+    """Another run holds the directory now."""
+
+
 def _machine() -> str:
     """The same for processes that can see each other, until the machine is restarted."""
     try:
@@ -53,7 +57,7 @@ def check(directory: Location, name: str) -> None:
     """Raise if the claim of this name has been taken over, as it may while its machine is frozen or cut off."""
     number, _, holder = name.removeprefix(PREFIX).partition("-")
     if any(other > int(number) and theirs != holder for other, theirs in _claims(directory).values()):
-        raise RuntimeError(f"another run has taken over {directory}, since this one seemed dead: stop this one")
+        raise TakenOver(f"another run has taken over {directory}, since this one seemed dead: stop this one")
 
 
 def end(directory: Location, name: str) -> None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from samestep.checkpoint import Checkpointer, store
+from samestep.checkpoint.claim import TakenOver
 from samestep.checkpoint.run import on_main
 from samestep.record.rows import Row
 from samestep.record.writer import Writer, look
@@ -58,6 +59,8 @@ class Keeping:
     def _write(self, with_unfinished: bool) -> None:
         try:
             self.writer.write(self._unfinished() if with_unfinished else (), self._check_claim)
+        except TakenOver:
+            pass  # The record is another run's now, and this one's next save will raise.
         except Exception as error:
             if not self._has_warned:
                 self._has_warned = True
