@@ -42,13 +42,13 @@ from samestep.workers.launch import _listen
 
 STEPS = 48
 KILLS_PER_RUN = 4
+PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "llvmlite.binding", "samestep.engine", "s3fs"]
 
 
 def fork_server():
     """Starts processes from a server that has imported torch already, which saves seconds on each."""
     context = multiprocessing.get_context("forkserver")
-    modules = ["torch._dynamo", "torch.distributed.fsdp", "llvmlite.binding", "samestep.engine", "s3fs"]
-    context.set_forkserver_preload(modules)
+    context.set_forkserver_preload(PRELOADED)
     return context
 
 

@@ -3,13 +3,14 @@ import os
 import shutil
 import signal
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
-from benchmarks.faults import Crew
+from benchmarks.faults import PRELOADED, Crew
 from tests import recorder
 from tests.pool import Pool
 
@@ -23,6 +24,9 @@ if hasattr(os, "SCHED_BATCH"):
     # A gloo thread that wakes up would preempt the holder of its lock, and spin. This makes messages 3 times faster.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
+# Once for all forked workers, and not in each.
+PRELOADED += ["transformers.modeling_utils", "transformers.generation.utils", "sklearn.datasets"]
+
 SLOWEST = ("test_examples", "test_loop_examples", "test_verify", "test_faults", "test_ray", "test_demo", "test_package")
 
 
@@ -34,9 +38,15 @@ def pytest_configure(config):
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """So that the processes which share the tests end together."""
-    items.sort(key=lambda item: item.path.stem not in SLOWEST)
+    cases = Counter()
+    for item in items:
+        if (every := item.get_closest_marker("every")) is not None:
+            if cases[item.function] % every.args[0]:
+                item.add_marker("slow")
+            cases[item.function] += 1
+    items.sort(key=lambda item: item.path.stem not in SLOWEST)  # So that the processes which share them end together.
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 """The manual's code runs, and the manual builds."""
 
-import multiprocessing
 import re
 import runpy
 import subprocess
@@ -11,6 +10,7 @@ import pytest
 
 import samestep
 import samestep.train
+from benchmarks.faults import fork_server
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -26,9 +26,7 @@ def script_of(page):
 
 def exit_code_of(script):
     # A process for each page, since pages register optimizers and change torch's settings. Forking saves the imports.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["samestep", "torch._dynamo"])
-    process = context.Process(target=runpy.run_path, args=(str(script), None, "__main__"))
+    process = fork_server().Process(target=runpy.run_path, args=(str(script), None, "__main__"))
     process.start()
     try:
         process.join()

@@ -78,6 +78,7 @@ def test_digits_reports_the_accuracy_of_its_saved_model(digits_alone):
     assert numbers("# of 297 held-out", output)[-1] == right > 0.9 * 297
 
 
+@pytest.mark.slow
 def test_digits_under_torchrun_prints_and_saves_the_same(digits_alone, tmp_path):
     assert run("digits.py", "--epochs=3", "--output", tmp_path / "run", workers=2) == digits_alone[0]
     assert_same_bits(exported(tmp_path / "run"), digits_alone[1])

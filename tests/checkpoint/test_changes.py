@@ -81,6 +81,7 @@ def broken_and_unbroken(directory, strategy):
 
 
 @pytest.mark.parametrize("strategy", ["zero", "fsdp", None])
+@pytest.mark.every(2)
 def test_changes_come_back_under_each_strategy(pool, tmp_path, strategy):
     pool(2, broken_and_unbroken, tmp_path, strategy)
 

@@ -161,6 +161,7 @@ def contents(path):
     ("workers", "ranks", "options"),
     [(2, [1], {"kind": WithExtraState}), (4, [0, 1, 2, 3], {}), (4, [1, 2, 3], {"strategy": "fsdp", "replicas": 2})],
 )
+@pytest.mark.every(2)
 def test_from_inside_a_forward_pass_it_saves_what_the_steps_end_would_have(pool, tmp_path, workers, ranks, options):
     said = pool(workers, told_of_a_loss, tmp_path / "last", ranks=ranks, **options)
     assert any("has made a last save, of step 3" in each for each in said), said

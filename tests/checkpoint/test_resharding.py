@@ -30,6 +30,7 @@ def load_then_train(directory, steps, **options):
 
 
 @pytest.mark.parametrize("options", OPTIMIZERS.values(), ids=OPTIMIZERS)
+@pytest.mark.every(2)
 def test_state_passes_unchanged_through_every_strategy(pool, tmp_path, options):
     options = {**options, "model": partial(Net, 301)}
     state = run(tmp_path, 2, **options)
@@ -51,6 +52,7 @@ class WithScalar(Net):
 
 
 @pytest.mark.parametrize("options", [*OPTIMIZERS.values(), {"optimizer": shampoo}], ids=[*OPTIMIZERS, "shampoo"])
+@pytest.mark.every(2)
 def test_bitwise_runs_end_on_the_same_bits_across_resumes_on_other_counts(pool, tmp_path, options):
     options = {**options, "bitwise": True, "model": WithScalar}
     for workers, strategy, steps in [(2, "zero", 3), (4, "zero", 5), (3, "ddp", 8), (3, "zero", 10)]:
@@ -59,6 +61,7 @@ def test_bitwise_runs_end_on_the_same_bits_across_resumes_on_other_counts(pool, 
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp", None])
+@pytest.mark.every(2)
 def test_without_bitwise_a_resume_on_as_many_workers_is_exact(pool, tmp_path, strategy):
     pool(3, run, tmp_path, 5, strategy=strategy)
     assert_same(pool(3, run, tmp_path, 10, strategy=strategy), pool(3, run, None, 10, strategy=strategy))

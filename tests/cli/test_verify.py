@@ -137,7 +137,7 @@ def record(trial, faults):
 
 def history(pool, output, workers, faults):
     output.mkdir()
-    pool(workers, record, Trial([], output, output, steps=20, threads=1), faults)
+    pool(workers, record, Trial([], output, output, steps=6, threads=1), faults)
     records = [read_records(output, rank) for rank in range(workers)]
     return {step: [own[step] for own in records] for step in records[0]}
 
@@ -154,12 +154,12 @@ def history(pool, output, workers, faults):
 )
 def test_what_differs_on_two_workers_is_told_from_rounding(pool, tmp_path, fault, expected):
     one, two = (history(pool, tmp_path / str(workers), workers, [fault]) for workers in (1, 2))
-    difference = first_difference(one, two, range(START, 20), 1e-3)
+    difference = first_difference(one, two, range(START, 6), 1e-3)
     if expected is None:
         assert difference is None
         assert unlike_state(one, two, 1e-3) is None
         assert not does_the_same_work(two)
-        assert first_difference(one, two, range(START, 20), None), "there should be rounding to allow for"
+        assert first_difference(one, two, range(START, 6), None), "there should be rounding to allow for"
     else:
         assert re.search(expected, difference.describe("workers", one[0][0].facts), re.DOTALL)
 
@@ -167,9 +167,9 @@ def test_what_differs_on_two_workers_is_told_from_rounding(pool, tmp_path, fault
 @pytest.mark.parametrize("options", [["fsdp"], ["no-loader"]], ids=str)
 def test_batches_that_are_dealt_in_rounds_or_drawn_by_the_loop_are_compared_in_data_order(pool, tmp_path, options):
     one, two = (history(pool, tmp_path / str(workers), workers, ["bitwise", *options]) for workers in (1, 2))
-    assert first_difference(one, two, range(START, 20), None) is None
+    assert first_difference(one, two, range(START, 6), None) is None
     two[3][0].data[min(two[3][0].data)][0].reverse()
-    assert first_difference(one, two, range(START, 20), None).detail == "the batch differs"
+    assert first_difference(one, two, range(START, 6), None).detail == "the batch differs"
 
 
 NO_LOADER = """

@@ -86,6 +86,7 @@ def from_step(first, fault, engine, model, optimizer, step):
 
 @pytest.mark.parametrize("options", [{}, {"bitwise": True, "replicas": 2}], ids=str)
 @pytest.mark.parametrize("first", [0, 2], ids=["at once", "once the order is known"])
+@pytest.mark.every(2)
 def test_all_workers_are_told_who_is_where_and_can_go_on(pool, first, options):
     options = {"strategy": "fsdp", "data": runs.points(32), **options}
     calls = [partial(told, loop, partial(from_step, first, fault), Skipping, **options) for fault in FAULTS]

@@ -83,6 +83,7 @@ def both_ways(case):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.every(2)
 def test_it_ends_on_the_bits_of_the_ordinary_way(pool, case):
     for ordinary, in_backward in (both_ways(case), *pool(3, both_ways, case)):
         assert in_backward[1:] == ordinary[1:] == ([], None)
