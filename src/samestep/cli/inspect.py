@@ -46,6 +46,8 @@ def run(args: argparse.Namespace) -> int:
     except DamagedFileError as error:
         _show("checksums", f"FAILED: {error}")
         return 1
+    except BrokenPipeError:
+        raise
     except (OSError, ValueError) as error:
         print(f"samestep inspect: {error}", file=sys.stderr)
         return 2
