@@ -87,6 +87,13 @@ class GatherWeights(_Collective):
         return _gather(output_tensor, input_tensor, group, async_op)
 
 
+class GatherNothing(_Collective):
+    """For when FSDP is to make a module's whole parameters, and nothing will read their values."""
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
+        pass
+
+
 class ScatterGradients(_Collective):
     """Gives each worker the sum of its shard, over the workers of its replica."""
 

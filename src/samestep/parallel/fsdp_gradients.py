@@ -15,7 +15,7 @@ from torch import Tensor
 from samestep.dividing import round_of
 from samestep.optim.core.shards import placed_like
 from samestep.parallel.flat import BUCKET_BYTES, in_buckets
-from samestep.parallel.fsdp_collectives import GatherWeights, Lockstep, ScatterGradients, SwapGradients
+from samestep.parallel.fsdp_collectives import GatherNothing, GatherWeights, Lockstep, ScatterGradients, SwapGradients
 from samestep.parallel.fsdp_mesh import grid_of
 from samestep.parallel.fsdp_units import Calls, Listener, Tied, Unit, hooks_of
 from samestep.parallel.gradients import Backward, Gradients, Tally, Turn, can_train, weighed
@@ -70,11 +70,12 @@ class ShardedGradients(Gradients):
         self._units += units
         self._roots.append(units[-1])
         for unit in units:
-            self._set_collectives(unit)
             # FSDP makes the whole parameters once. Left to the first forward pass, that may be under inference_mode.
+            unit.module.set_custom_all_gather(GatherNothing(self._lockstep, unit.name))
             unit.module.unshard()
             wholes = [getattr(*place) for place in unit.places]
             unit.module.reshard()
+            self._set_collectives(unit)
             unit.shards = {whole: getattr(*place) for whole, place in zip(wholes, unit.places, strict=True)}
             for whole, shard in unit.shards.items():
                 if can_train(whole):
