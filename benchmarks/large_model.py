@@ -1,6 +1,6 @@
 """Loads a Llama into shards, trains it, kills it, resumes it and exports it, and measures each worker's memory.
 
-python benchmarks/large_model.py [--size 100M|1B] [--workers 4] [--scratch DIRECTORY]
+python benchmarks/large_model.py [--size 100M|1B] [--workers 4] [--only-load] [--scratch DIRECTORY]
 
 For Linux. 1B needs about 15 GB of memory and 11 GB of disk.
 """
@@ -78,7 +78,7 @@ def checksum(tensors):
     return [zlib.crc32(local(each).reshape(-1).view(torch.uint8).numpy()) for each in tensors]
 
 
-def work(scratch, size, rank, workers, resumes):
+def work(scratch, size, rank, workers, resumes, only_load):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{scratch}/group-{resumes}", rank=rank, world_size=workers)
@@ -88,6 +88,9 @@ def work(scratch, size, rank, workers, resumes):
         with engine.empty_weights():
             model = AutoModelForCausalLM.from_config(config)
         model = engine.prepare_model(model, weights=scratch / "model")
+    if only_load:
+        (scratch / f"report-{resumes}-{rank}.json").write_text(json.dumps(report))
+        return
     optimizer = engine.prepare_optimizer(AdamW(model.parameters(), lr=1e-4, state_dtype=torch.int8))
     loader = engine.prepare_data_loader(DataLoader(torch.randint(32000, (4 * workers, 2)), workers))
     with measured(report, "resume"):
@@ -115,17 +118,18 @@ def work(scratch, size, rank, workers, resumes):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def run(scratch, size, workers, resumes):
+def run(scratch, size, workers, resumes, only_load=False):
     context = multiprocessing.get_context("forkserver")
     preload = ["samestep.engine", "samestep.parallel.fsdp", "transformers.models.llama.modeling_llama"]
     context.set_forkserver_preload(preload)
-    processes = [context.Process(target=work, args=(scratch, size, rank, workers, resumes)) for rank in range(workers)]
+    jobs = [(scratch, size, rank, workers, resumes, only_load) for rank in range(workers)]
+    processes = [context.Process(target=work, args=job) for job in jobs]
     for process in processes:
         process.start()
     for process in processes:
         process.join()
     codes = {process.exitcode for process in processes}
-    assert codes == {0} if resumes else -signal.SIGKILL in codes, codes
+    assert codes == {0} if resumes or only_load else -signal.SIGKILL in codes, codes
     return [json.loads((scratch / f"report-{resumes}-{rank}.json").read_text()) for rank in range(workers)]
 
 
@@ -134,9 +138,15 @@ def main():
     parser.add_argument("--size", choices=SIZES, default="100M")
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--scratch", type=Path, help="where the files go for the time being")
+    parser.add_argument("--only-load", action="store_true", help="stop before the steps, which take most of the time")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.scratch) as name:
         parameters, block = write_model(Path(name) / "model", args.size)
+        if args.only_load:
+            loads = [each["load"] for each in run(Path(name), args.size, args.workers, False, only_load=True)]
+            rise, cpu = max(each["rise"] for each in loads), sum(each["cpu"] for each in loads)
+            print(f"The most rise in memory is {rise / 1e6:,.0f} MB, and all workers take {cpu:.1f} CPU seconds.")
+            return
         first, second = (run(Path(name), args.size, args.workers, resumes) for resumes in (False, True))
     assert [each["checksums"] for each in first] == [each["checksums"] for each in second], "the resume differs"
 

@@ -121,3 +121,9 @@ def multiply(gradients: list[torch.Tensor], factor: Scalar) -> None:
     for device in {value.device for value in values}:
         own = factor.to(device, torch.float32) if isinstance(factor, torch.Tensor) else factor
         torch_private.multiply_each([value for value in values if value.device == device], own)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what tensors have freed, and seldom reuses it. Block after block, that adds up to a whole model."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)

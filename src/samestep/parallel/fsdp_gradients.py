@@ -23,7 +23,7 @@ from samestep.parallel.pipeline import Pipeline
 from samestep.parallel.sharding import Sharding
 from samestep.parallel.sums import Lane, indices_of
 from samestep.scalars import is_one
-from samestep.tensors import fingerprint, trainable
+from samestep.tensors import fingerprint, return_freed_memory, trainable
 from samestep.torch_private import copy_each, local_shard
 from samestep.workers import Workers
 from samestep.workers.messages import wait
@@ -75,6 +75,8 @@ class ShardedGradients(Gradients):
             unit.module.unshard()
             wholes = [getattr(*place) for place in unit.places]
             unit.module.reshard()
+            if self._workers.device.type == "cpu":
+                return_freed_memory()
             self._set_collectives(unit)
             unit.shards = {whole: getattr(*place) for whole, place in zip(wholes, unit.places, strict=True)}
             for whole, shard in unit.shards.items():
