@@ -64,7 +64,7 @@ def test_real_models_go_there_and_back(pool, tmp_path, workers, strategy):
         directory = snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
         results = pool(workers, there_and_back, directory, strategy, tmp_path / "out", dtype=torch.float32)
         check_there_and_back(results[-1:], directory, tmp_path / "out", dtype=torch.float32)
-        assert len(results[0][3]) == ("bert" in name), results[0][3]
+        assert len(results[0][3]) == ("bert-base" in name), results[0][3]
         shutil.rmtree(tmp_path / "out")
 
 
