@@ -1,6 +1,7 @@
 import json
 import re
 import runpy
+import shutil
 import textwrap
 
 import pytest
@@ -111,3 +112,14 @@ def test_what_cannot_be_replayed_is_told(replay, tmp_path):
         code, output = replay(step, *arguments)
         assert code == 2 and said in output, output
     assert not (tmp_path / "other").exists()
+
+
+def test_a_step_that_the_record_lacks_is_not_called_a_match(replay, tmp_path):
+    train(tmp_path, 4)
+    shutil.rmtree(tmp_path / "samestep-record")
+    train(tmp_path, 8, keep=None)
+    for checkpoint in tmp_path.glob("step-*"):
+        shutil.rmtree(checkpoint)
+    code, output = replay(5, script.__file__, tmp_path, "{}")
+    assert code == 2 and "the record lacks step 0, 1, 2" in output, output
+    assert "step 5: matches" in output and "Every step matches" not in output

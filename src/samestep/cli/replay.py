@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from samestep.cli.replay_engine import Job, Outcome, replay
-from samestep.cli.scripts import ScriptError, add_script_arguments
+from samestep.cli.scripts import ScriptError, add_script_arguments, check_script
 from samestep.workers.launch import launch
 
 
@@ -18,8 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Returns 0 if every step matches the record, 1 if one does not, and 2 if the run could not be replayed."""
     try:
-        if not Path(args.script).is_file():
-            raise ScriptError(f"{args.script} is not a file")
+        check_script(args.script)
         outcome = _attempt(args, seed=None)
         if outcome.needs_seed is not None:
             outcome = _attempt(args, outcome.needs_seed)

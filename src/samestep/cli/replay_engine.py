@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
-import torch
 from torch import Tensor, nn
 
 import samestep
@@ -15,7 +14,15 @@ from samestep.checkpoint.format import Reader
 from samestep.checkpoint.restore import open_checked
 from samestep.checkpoint.storage import Location, StrPath, location
 from samestep.cli.replay_report import MicroBatches, Verdicts
-from samestep.cli.scripts import TOLERANCE_FP32, TOLERANCE_NARROW, EnoughSteps, run_with, set_threads
+from samestep.cli.scripts import (
+    TOLERANCE_FP32,
+    TOLERANCE_NARROW,
+    EnoughSteps,
+    ScriptError,
+    rounds_coarsely,
+    run_with,
+    set_threads,
+)
 from samestep.record.files import Record
 
 
@@ -134,15 +141,17 @@ def _replaying_engine(job: Job, outcome: Outcome, output: TextIO) -> type:
         def __tolerance(self) -> float | None:
             if self._bitwise:
                 return None
-            groups = (group for each in self._run.optimizers.values() for group in each.param_groups)
-            is_narrow = any(group.get("state_dtype", torch.float32) != torch.float32 for group in groups)
-            return TOLERANCE_NARROW if is_narrow or self._precision.name != "fp32" else TOLERANCE_FP32
+            is_coarse = rounds_coarsely(self._precision.name, self._run.optimizers.values())
+            return TOLERANCE_NARROW if is_coarse else TOLERANCE_FP32
 
         def __conclude_if_past(self) -> None:
             if self.__verdicts is not None and self._loop.steps_done > job.step:
                 self._loop.recorder.catch_up()
                 print(f"\n{self.__micro_batches.table(job.step)}", file=output)
-                outcome.matches = self.__verdicts.conclude(self._loop.recorder.surroundings)
+                try:
+                    outcome.matches = self.__verdicts.conclude(self._loop.recorder.surroundings)
+                except ScriptError as error:
+                    give_up(str(error))
                 raise EnoughSteps
 
     return Engine

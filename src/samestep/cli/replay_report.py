@@ -9,13 +9,15 @@ from typing import Any, TextIO
 import torch
 from torch import Tensor
 
+from samestep.cli.scripts import ScriptError
 from samestep.data.share import MicroBatch
 from samestep.kernels.norm import sum_of_squares
+from samestep.parallel.gradients import can_train
 from samestep.precision import LossScale
 from samestep.record import compare
 from samestep.record.files import Record
 from samestep.record.rows import Row
-from samestep.reporting import printable
+from samestep.reporting import listing, printable
 from samestep.tensors import trainable
 from samestep.training.machine import StepMachine
 
@@ -30,6 +32,7 @@ class Verdicts:
         self._rows = record.rows(first)
         self._stored: Row = {"step": -1}
         self._mismatch: tuple[Row, Row, dict[str, str]] | None = None  # the first
+        self._missing: list[int] = []
         self._is_exact = True
 
     def add(self, row: Row) -> None:
@@ -38,6 +41,11 @@ class Verdicts:
         print(f"step {row['step']}: {self._verdict(self._stored, row)}", file=self._output)
 
     def conclude(self, surroundings: dict[str, Any]) -> bool:
+        if self._mismatch is None and self._missing:
+            raise ScriptError(
+                f"the record lacks step {listing(self._missing)}, so the replay could not be checked there: a record "
+                "has a gap where its files were deleted, or where a release that kept none ran"
+            )
         if self._mismatch is None:
             how = "to the bit" if self._is_exact else f"within the {self._tolerance:g} allowed without bitwise=True"
             print(f"\nEvery step matches the record, {how}.", file=self._output)
@@ -58,6 +66,7 @@ class Verdicts:
 
     def _verdict(self, stored: Row, row: Row) -> str:
         if stored["step"] != row["step"]:
+            self._missing.append(row["step"])
             return "is not in the record"
         if not (causes := compare.differences(stored, row)):
             return "matches"
@@ -99,7 +108,7 @@ class MicroBatches:
 
     def watch(self, parameters: Iterable[Tensor]) -> None:
         self._is_watching = True
-        for parameter in (each for each in parameters if each.is_floating_point() or each.is_complex()):
+        for parameter in filter(can_train, parameters):
             with trainable(parameter):
                 parameter.register_hook(self._note_gradient)
 

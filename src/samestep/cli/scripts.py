@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,17 @@ class EnoughSteps(BaseException):
 def add_script_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", metavar="SCRIPT", help="a Python file that trains with samestep.Engine")
     parser.add_argument("args", metavar="ARGS", nargs=argparse.REMAINDER, help="the script's own arguments")
+
+
+def check_script(path: str) -> None:
+    if not Path(path).is_file():
+        raise ScriptError(f"{path} is not a file")
+
+
+def rounds_coarsely(precision: str, optimizers: Iterable[torch.optim.Optimizer]) -> bool:
+    """Whether such a run needs `TOLERANCE_NARROW`."""
+    groups = (group for each in optimizers for group in each.param_groups)
+    return precision != "fp32" or any(group.get("state_dtype", torch.float32) != torch.float32 for group in groups)
 
 
 def set_threads(threads: int) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from samestep.cli.scripts import TOLERANCE_FP32, TOLERANCE_NARROW, ScriptError, add_script_arguments
+from samestep.cli.scripts import TOLERANCE_FP32, TOLERANCE_NARROW, ScriptError, add_script_arguments, check_script
 from samestep.cli.verify_carried import lost_state, repeatable, reset_variables, unlike_state
 from samestep.cli.verify_compare import Change, Difference, History, does_the_same_work, first_difference
 from samestep.cli.verify_probe import START, Trial, read_records, read_warnings, run_script
@@ -32,8 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Returns 0 if all runs agree, 1 if they differ, and 2 if the script could not be tested."""
     try:
-        if not Path(args.script).is_file():
-            raise ScriptError(f"{args.script} is not a file")
+        check_script(args.script)
         if args.workers < 2 or args.steps < 2:
             raise ScriptError("--workers and --steps must be at least 2")
         if args.tolerance is not None and not args.tolerance >= 0:

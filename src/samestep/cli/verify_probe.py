@@ -22,7 +22,7 @@ from torch import Tensor, nn
 import samestep
 from samestep.checkpoint import store
 from samestep.checkpoint.storage import Local, StrPath, location
-from samestep.cli.scripts import EnoughSteps, run_with, set_threads
+from samestep.cli.scripts import EnoughSteps, rounds_coarsely, run_with, set_threads
 from samestep.cli.verify_variables import Value, script_values, tensor_checksum, tensor_digest, tensor_sample
 from samestep.nested import children, tensors_in
 
@@ -209,9 +209,9 @@ def recording_engine(trial: Trial) -> type:
 
         def step(self, *optimizers: Any, **options: Any) -> Any:
             record = self.__record or self.__begin(self.__done or 0)
+            record.facts["rounds"] |= rounds_coarsely(record.facts["precision"], optimizers)
             for number, optimizer in enumerate(optimizers):
                 for place, group in enumerate(optimizer.param_groups):
-                    record.facts["rounds"] |= group.get("state_dtype", torch.float32) != torch.float32
                     where = f"group {place} of optimizer {len(record.losses) + number}"
                     for key, value in group.items():
                         if isinstance(value, int | float | tuple) or (isinstance(value, Tensor) and value.numel() == 1):
@@ -227,7 +227,7 @@ def recording_engine(trial: Trial) -> type:
             facts = {key: self.__facts[key] for key in ("precision", "bitwise", "strategy")}
             loader: dict[str, Any] = self.__facts.get("loader") or next(iter(self.__facts["loaders"].values()), {})
             facts |= {key: loader.get(key) for key in ("micro_batch_size", "batch_size_is", "shard")}
-            facts["rounds"] = facts["precision"] != "fp32"
+            facts["rounds"] = rounds_coarsely(facts["precision"], ())
             facts["checkpoints"] = self.__directory is not None
             if self.__done is None:
                 self.__write(Record(START, facts))

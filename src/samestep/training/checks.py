@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Mapping
-from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -142,8 +141,8 @@ class Checks:
             warn(f"{listing(rest)} differed between the workers too, and were treated alike")
 
 
-def digest(settings: Mapping[str, Any]) -> int:
-    return zlib.crc32(repr(settings).encode())
+def digest(value: object) -> int:
+    return zlib.crc32(repr(value).encode())
 
 
 def _remedy(difference: replicas.Difference) -> str:

@@ -1,6 +1,5 @@
 """What one worker knows of a step that has ended, and the row of the record that all workers' parts make."""
 
-import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import torch
 from samestep.kernels import bands
 from samestep.record.rows import Row
 from samestep.training import logbook
+from samestep.training.checks import digest
 from samestep.training.reading import Reading
 from samestep.training.result import StepResult
 from samestep.training.state import BegunStep
@@ -47,7 +47,7 @@ class EndedStep:
         self.index, self.parts = step.index, dict[int, Part]()
         self._epoch, self._updates, self._squares, self._seconds = epoch, updates, squares, seconds
         self._samples, self._micro_batches, self._entries = step.samples, step.micro_batches, step.logbook.entries
-        self._batch, self._contents = _digest([step.share.trace.sketch, *step.held]), step.share.trace.contents
+        self._batch, self._contents = digest([step.share.trace.sketch, *step.held]), step.share.trace.contents
         numbers = [each for update in updates for each in (*update.result._numbers(), *update.rates.values())]
         self.reading = Reading([squares, *numbers, *(each for entry in self._entries for each in entry)])
 
@@ -72,9 +72,9 @@ class EndedStep:
             "loss_scale": last.get("loss_scale"),
             "samples": self._samples,
             "micro_batches": self._micro_batches,
-            "batch": f"{_digest(sorted({part.batch for part in parts} or {self._batch})):08x}",
+            "batch": f"{digest(sorted({part.batch for part in parts} or {self._batch})):08x}",
             "contents": f"{sum(contents) % 2**32:08x}" if contents else None,
-            "options": f"{_digest([update.options for update in self._updates]):08x}",
+            "options": f"{digest([update.options for update in self._updates]):08x}",
             **self._by_optimizer(updates),
             "seconds": round(self._seconds, 6),
             "samples_per_second": round(self._samples / max(self._seconds, 1e-9), 2),
@@ -103,10 +103,6 @@ class EndedStep:
             times.update(own.keys())
             keyed |= {key if times[key] == 1 else f"{key}#{times[key]}": value for key, value in own.items()}
         return keyed
-
-
-def _digest(numbers: list[int]) -> int:
-    return zlib.crc32(repr(numbers).encode())
 
 
 def _norm(tallies: list[dict[int, list[int]]]) -> float | None:

@@ -79,9 +79,9 @@ class Recorder:
         self._updates, self._clock = [], time.monotonic()
 
     def note_update(self, optimizers: Sequence[torch.optim.Optimizer], clip_norm: float | None) -> None:
-        result, everything = self._machine.latest, {each.driven.optimizer: each for each in self._machine.optimizers}
-        if (self._keeping is None and not self.sinks) or result is None or is_capturing():
+        if (self._keeping is None and not self.sinks) or (result := self._machine.latest) is None or is_capturing():
             return
+        everything = {each.driven.optimizer: each for each in self._machine.optimizers}
         prepared = [everything[each] for each in optimizers]
         options = _options(prepared, clip_norm)
         if not self._is_described:

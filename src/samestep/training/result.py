@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from samestep.scalars import Flag, Scalar, on_device
+from samestep.scalars import Flag, Scalar, is_capturing, on_device
 
 
 class StepResult:
@@ -95,7 +95,7 @@ class Skips:
         if not isinstance(run, torch.Tensor) or run.is_cpu:
             return float(run)
         self._steps += 1
-        if self._steps % self.MOST_IN_A_ROW or (run.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if self._steps % self.MOST_IN_A_ROW or is_capturing():
             return 0
         earlier = self._copy
         self._copy = run.to("cpu", non_blocking=True), torch.accelerator.current_stream(run.device).record_event()
