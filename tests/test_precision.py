@@ -71,6 +71,20 @@ def test_bf16_true_rounds_parameters_casts_float_inputs_and_leaves_buffers():
     assert {model.offset.dtype, model.norm.running_mean.dtype} == {torch.float32}
 
 
+def with_spectral_norm(wrap, strategy, precision):
+    engine = samestep.Engine(precision=precision, strategy=strategy, seed=0, device="cpu")
+    model = engine.prepare_model(nn.Sequential(wrap(nn.Linear(4, 8)), nn.Linear(8, 1)))
+    engine.backward(model(X).square().mean())
+    return engine.step(engine.prepare_optimizer(samestep.optim.SGD(model.parameters())), clip_norm=1.0).grad_norm
+
+
+@pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_bf16_true_trains_a_layer_with_spectral_norm(pool, wrap, strategy):
+    exact = with_spectral_norm(wrap, "ddp", "fp32")
+    assert pool(2, with_spectral_norm, wrap, strategy, "bf16-true") == pytest.approx([exact] * 2, rel=2**-5)
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_prepared_model_is_the_users_own_and_its_copies_are_their_own(clone):
     model = runs.mlp()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from samestep import torch_private
 from samestep.nested import children, rebuild, refill
@@ -53,12 +54,23 @@ class Precision:
 
 def parameters_to_round(model: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
     """The parameters that `"bf16-true"` has yet to round, each with its module and its name there."""
-    for module in model.modules():
-        if getattr(module, "running_mean", None) is not None:
-            continue  # torch's BatchNorm needs its weights in the type of its statistics, and buffers are left alone.
+    kept = {part for module in model.modules() if needs_own_type(module) for part in _with_parametrizations(module)}
+    for module in (each for each in model.modules() if each not in kept):
         for name, parameter in module.named_parameters(recurse=False):
             if _is_not_bf16(parameter):
                 yield module, name, parameter
+
+
+def needs_own_type(module: nn.Module) -> bool:
+    """BatchNorm and spectral norm need a layer's weights in the type of its buffers, and buffers are left alone."""
+    has_spectral_norm = hasattr(module, "weight_u") or any(
+        hasattr(part, "n_power_iterations") for part in _with_parametrizations(module)[1:]
+    )
+    return has_spectral_norm or getattr(module, "running_mean", None) is not None
+
+
+def _with_parametrizations(module: nn.Module) -> list[nn.Module]:
+    return [module, *(module.get_submodule("parametrizations").modules() if is_parametrized(module) else ())]
 
 
 class AutocastForward:

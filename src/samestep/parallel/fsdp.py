@@ -21,6 +21,7 @@ from samestep.parallel.fsdp_units import Place, Unit
 from samestep.parallel.gradients import Gradients
 from samestep.parallel.plan import Axes
 from samestep.parallel.strategy import Settings, Strategy, check_keywords
+from samestep.precision import needs_own_type
 from samestep.reporting import listing, warn
 from samestep.tensors import overlapping, trainable
 from samestep.torch_private import gradient_hooks, uncompiled
@@ -186,10 +187,10 @@ def _shard(model: nn.Module, name: str, options: dict[str, Any]) -> list[Unit]:
         units.append(Unit(sharded, paths[module], places))
 
     for block in [*blocks_of(model, classes), model]:
-        # FSDP trains one type in a unit, and "bf16-true" leaves BatchNorm in float32.
+        # FSDP trains one type in a unit, and "bf16-true" leaves some layers in float32.
         if len({each.dtype for each in free_places(block).values() if each.requires_grad}) > 1:
             for part in block.modules():
-                if part is not block and getattr(part, "running_mean", None) is not None and free_places(part):
+                if part is not block and needs_own_type(part) and free_places(part):
                     add(part)
         add(block)
     return units

@@ -22,8 +22,8 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 _ADVICE = (
-    "Under strategy='fsdp' all workers must run the same modules, in evaluation too: name in "
-    "strategy_kwargs={'shard': [...]} only classes that every batch uses, or use strategy='zero'"
+    "Under strategy='fsdp' all workers must run the same modules, in evaluation too, and have the same frozen "
+    "parameters: name in strategy_kwargs={'shard': [...]} only classes that every batch uses, or use strategy='zero'"
 )
 
 
