@@ -34,6 +34,7 @@ test-gpu:
 
 bench-gpu:
 	PYTHONPATH=src $(PYTHON) benchmarks/optimizers.py --device cuda $(ARGS)
+	PYTHONPATH=src $(PYTHON) benchmarks/engine_cuda.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

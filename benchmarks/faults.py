@@ -12,6 +12,7 @@ python benchmarks/faults.py overhead                     # of last saves and hea
 
 import argparse
 import contextlib
+import faulthandler
 import gc
 import hashlib
 import itertools
@@ -90,6 +91,15 @@ class Crew:
             process.join(max(deadline - time.monotonic(), 0))
         return [process.exitcode for process in self.processes]
 
+    def wait_after_death(self, seconds=30):
+        """As `wait`, but a worker that has not left is an error, which shows where its threads are."""
+        if None in (codes := self.wait(seconds)):
+            self.send(signal.SIGUSR2)
+            time.sleep(1)
+            outputs = "".join(f"\nworker {rank}:\n{self.output(rank)}" for rank in range(len(codes)))
+            raise RuntimeError(f"a worker was still running {seconds} s after its peer's death: {codes}{outputs}")
+        return codes
+
     def output(self, rank):
         file = self.scratch / f"log-{rank}"
         return file.read_text() if file.exists() else ""
@@ -107,6 +117,7 @@ def _work(scratch, port, rank, workers, fn, args, options):
     with (scratch / f"log-{rank}").open("wb") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    faulthandler.register(signal.SIGUSR2, 2)
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", OMP_NUM_THREADS="1")
     os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", AWS_EC2_METADATA_DISABLED="true")
     os.environ.update({"RANK": str(rank)} if workers > 1 else {})
@@ -234,10 +245,7 @@ def kill_at_random(scratch, place, directory, steps, rng):
                 time.sleep(0.005)
         time.sleep(delay)
         crew.send(signal.SIGKILL, victims)
-        codes = crew.wait(30)
-        if None in codes:
-            raise RuntimeError(f"a worker was still running 30 s after its peer's death: {codes}")
-        if -signal.SIGKILL not in codes:
+        if -signal.SIGKILL not in crew.wait_after_death():
             crew.result()
             return None
     moment = "between saves" if newest(directory, place) > before else "before a first save"

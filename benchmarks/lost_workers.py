@@ -80,8 +80,7 @@ def kill_one(scratch, directory, steps, way, rng, twice):
             time.sleep(0.001)
         time.sleep(rng.uniform(0, 0.05) if twice else 0)
         crew.send(signal.SIGKILL if twice else signal.SIGTERM)  # torchrun sends SIGTERM, and allows 30 s.
-        if None in (codes := crew.wait(30)):
-            raise RuntimeError(f"a worker was still running 30 s after its peer's death: {codes}")
+        crew.wait_after_death()
     finished, saved = max(diary.begun()), newest(directory)
     if saved < before:
         raise RuntimeError(f"the run had reached step {before}, and has been set back to {saved}")

@@ -14,6 +14,7 @@ from benchmarks.faults import PRELOADED, Crew
 from tests import recorder
 from tests.pool import Pool
 
+pytest.register_assert_rewrite("tests.training.judging")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

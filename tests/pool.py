@@ -16,13 +16,21 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from benchmarks.faults import fork_server
 from tests import recorder
 
-MOST_WORKERS, MOST_THREADS = 4, 40
+MOST_WORKERS = 4
+MOST_THREADS = {"gloo": 40, "nccl": 150}
 
 
-def serve(rank, connection, environment):
+def nccl_environment(rank):
+    """NCCL refuses two workers on one GPU of one host. Named as a host each, they share it, and talk over loopback."""
+    environment = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_RAS_ENABLE": "0"}
+    return environment | ({"NCCL_HOSTID": f"host-{rank}"} if torch.cuda.device_count() < MOST_WORKERS else {})
+
+
+def serve(rank, connection, environment, backend):
     os.environ.clear()  # The fork server's are those of whichever test started it.
     os.environ.update(environment)
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo", LOCAL_RANK=str(rank))
+    os.environ.update(nccl_environment(rank) if backend == "nccl" else {})
     torch.set_num_threads(1)
     multiprocessing.set_start_method(None, force=True)
     recorder.start()
@@ -40,7 +48,7 @@ def serve(rank, connection, environment):
                     _clear_sharding_prop_cache()  # It would hand out meshes of groups that are gone.
                     gc.collect()
                 if world_size > 1:
-                    dist.init_process_group("gloo", init_method=f"file://{group}", rank=rank, world_size=world_size)
+                    dist.init_process_group(backend, init_method=f"file://{group}", rank=rank, world_size=world_size)
                 joined = group
             if torch.are_deterministic_algorithms_enabled():
                 torch.use_deterministic_algorithms(False)
@@ -56,8 +64,8 @@ class Pool:
     It fails if their collectives break NCCL's rules. With `forked`, workers start with torch imported already.
     """
 
-    def __init__(self, scratch, forked=False):
-        self.scratch, self.forked = scratch, forked
+    def __init__(self, scratch, forked=False, backend="gloo"):
+        self.scratch, self.forked, self.backend = scratch, forked, backend
         self.workers = []
         self.groups = 0
         self.world_size = None
@@ -68,12 +76,13 @@ class Pool:
             # Forks share their hash seed and addresses, which would hide code that relies on the order of a set.
             context = fork_server() if self.forked and rank != 1 else multiprocessing.get_context("spawn")
             ours, theirs = context.Pipe()
-            process = context.Process(target=serve, args=(rank, theirs, dict(os.environ)))
+            process = context.Process(target=serve, args=(rank, theirs, dict(os.environ), self.backend))
             process.start()
             theirs.close()
             self.workers.append((process, ours))
         # Each run with checkpoints leaves a group behind, whose threads poll until the default group is replaced.
-        if world_size != self.world_size or psutil.Process(self.workers[0][0].pid).num_threads() > MOST_THREADS:
+        threads = psutil.Process(self.workers[0][0].pid).num_threads()
+        if world_size != self.world_size or threads > MOST_THREADS[self.backend]:
             self.world_size, self.groups = world_size, self.groups + 1
         job = pickle.dumps((self.scratch / f"group-{self.groups}", world_size, fn, args, kwargs))
         connections = [connection for _, connection in self.workers[:world_size]]

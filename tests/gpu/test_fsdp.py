@@ -6,9 +6,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 
 import samestep
 from tests.gpu import training
-from tests.gpu.watch import two_gpus
 
-pytestmark = [pytest.mark.gpu, two_gpus]
+pytestmark = pytest.mark.gpu
 
 BITWISE = {"bitwise": True, "micro_batch_size": 8, "dropout": 0.2}
 
@@ -36,11 +35,8 @@ def run_everything(replicas):
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_sharded_workers_match_a_plain_loop_and_have_the_bits_of_one(monkeypatch, replicas):
-    if torch.cuda.device_count() < 2 * replicas:
-        pytest.skip("needs two GPUs for each replica")
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    for worker in samestep.launch(run_everything, replicas, workers=2 * replicas):
+def test_sharded_workers_match_a_plain_loop_and_have_the_bits_of_one(nccl, replicas):
+    for worker in nccl(2 * replicas, run_everything, replicas):
         training.assert_trained_alike(worker["offloaded"], training.plain_weights())
         training.assert_trained_alike(worker["bf16"], training.plain_weights(torch.bfloat16), 2**-4)
         torch.testing.assert_close(worker["bitwise"], training.engine_weights(**BITWISE), rtol=0, atol=0)

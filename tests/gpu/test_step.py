@@ -8,7 +8,7 @@ import samestep
 from samestep.optim import AdamW
 from samestep.tensors import fingerprint
 from tests.gpu import training
-from tests.gpu.watch import never_waiting, two_gpus
+from tests.gpu.watch import never_waiting
 from tests.training.told import told
 
 pytestmark = pytest.mark.gpu
@@ -96,10 +96,8 @@ def on_two_workers():
     }
 
 
-@two_gpus
-def test_two_workers_find_a_flipped_bit_and_have_the_bits_of_one_under_every_schedule(monkeypatch):
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    results = samestep.launch(on_two_workers, workers=2)[0]
+def test_two_workers_find_a_flipped_bit_and_have_the_bits_of_one_under_every_schedule(nccl):
+    results = nccl(2, on_two_workers)[0]
     assert "model.0.weight on worker 1" in results.pop("flipped")[0]
     for weights in results.values():
         assert_same_bits(weights, train(ordinary, bitwise=True, micro=16))

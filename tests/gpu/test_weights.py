@@ -8,7 +8,6 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 
 import samestep
 from tests.gpu import training
-from tests.gpu.watch import two_gpus
 
 pytestmark = pytest.mark.gpu
 
@@ -38,11 +37,9 @@ def test_weights_go_from_a_file_to_the_gpu_and_back(tmp_path):
     assert_came_back(tmp_path)
 
 
-@two_gpus
-def test_they_do_through_shards_too(tmp_path, monkeypatch):
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+def test_they_do_through_shards_too(tmp_path, nccl):
     save_model(training.model(), tmp_path / "in.safetensors")
-    samestep.launch(there_and_back, "fsdp", tmp_path, workers=2)
+    nccl(2, there_and_back, "fsdp", tmp_path)
     assert_came_back(tmp_path)
 
 

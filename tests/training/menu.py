@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
 
@@ -246,6 +247,7 @@ class Loop(NamedTuple):
     saves_every: int
     killed_in: int
     starts: tuple[Start, Start]
+    device: str = "cpu"
 
     @property
     def rounds_coarsely(self):
@@ -330,7 +332,7 @@ class Script:
         self.loop = loop
         self.engine = engine = samestep.Engine(
             seed=loop.seed,
-            device="cpu",
+            device=loop.device,
             timeout=60,
             strategy=start.strategy,
             replicas=start.replicas,
@@ -397,13 +399,14 @@ class Script:
                 self.evaluate()
         with self.ema.applied() if self.ema else nullcontext():
             averaged = copy.deepcopy(engine.full_state_dict(self.model))
-        return {
+        state = {
             "initial": self.initial,
             "averaged": averaged,
             "model": engine.full_state_dict(self.model),
             "optimizers": [engine.full_state_dict(optimizer)["state"] for optimizer in self.optimizers],
             "log": self.log,
         }
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, state)
 
     def freeze(self, index):
         first, freezing = self.model.first, self.loop.freezing
