@@ -131,7 +131,7 @@ def speed_on_workers(rounds):
 
 
 def speed():
-    runs = [samestep.launch(speed_on_workers, 50 * workers, workers=workers)[0] for workers in (1, 2)]
+    runs = [samestep.launch(speed_on_workers, 200, workers=workers)[0] for workers in (1, 2)]
     print("Step time on the demo's GPT, and over the hand-written loop's:\n")
     rows = [[name, *(time_and_ratio(times, name) for times in runs)] for name in runs[0]]
     print_table(["", "1 worker", "2 workers"], rows)

@@ -25,7 +25,8 @@ def test_operations_on_lists_of_tensors():
     tensors = [torch.ones(2), torch.ones(1)]
     private.copy_each(tensors, [torch.full((2,), 2.0), torch.full((1,), 3.0)])
     private.multiply_each(tensors, torch.tensor(2.0))
-    assert [each.tolist() for each in tensors] == [[4, 4], [6]]
+    private.add_each(tensors, [torch.ones(2), torch.ones(1)])
+    assert [each.tolist() for each in tensors] == [[5, 5], [7]]
 
 
 def test_an_assertion_on_a_tensor():

@@ -222,6 +222,9 @@ class ShardedGradients(Gradients):
             runs = flat.split([each.numel() for each in bucket])
             copy_each(bucket, [run.view(each.shape) for run, each in zip(runs, bucket, strict=True)])
 
+    def _queue_size(self) -> int:
+        return 0  # `_addends` are those of the latest reduction.
+
     def _arrive(self, index: int, gradient: Tensor, turn: Turn) -> None:
         own = local_shard(gradient)
         if self._addends is None:

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from operator import or_
@@ -16,7 +17,7 @@ from samestep.kernels.norm import partial_squares
 from samestep.optim.core.shards import own_rows
 from samestep.parallel.sharding import Sharding
 from samestep.parallel.stand_in import EDITED, StandIn
-from samestep.parallel.sums import Lane, Sums, TreeSums, indices_of, mask_of
+from samestep.parallel.sums import Arrival, Lane, Sums, TreeSums, indices_of, mask_of
 from samestep.scalars import Scalar, is_one
 from samestep.tensors import fingerprint, trainable
 from samestep.torch_private import sparse_values, version
@@ -25,6 +26,8 @@ from samestep.workers.messages import wait
 
 Parts = dict[int, Tensor]
 """Reduced gradients by parameter index: for each, the rows that this worker updates."""
+
+_MOST_QUEUED = 2**20  # bytes
 
 
 class EditedGradient(RuntimeError):
@@ -114,8 +117,10 @@ class Gradients:
         self._workers, self._sharding, self._bitwise = workers, sharding, bitwise
         self._running: Backward | None = None
         self._storages: set[int] = set()
+        self._queue: deque[Arrival] = deque()
+        self._room = 0  # for bytes in the queue
         self._shown: list[tuple[Tensor, Tensor, int]] = []
-        self._stand_ins: dict[Tensor, tuple[Any, Tensor]] = {}
+        self._stand_ins: dict[int, tuple[Any, Tensor]] = {}
         self._lock = threading.Lock()  # Autograd has a thread for each device.
         self._begin_update()
 
@@ -134,7 +139,8 @@ class Gradients:
             if self._sharding.plan.accum_dtype is not None:
                 parameter.grad_dtype = None
             with trainable(parameter):
-                parameter.register_post_accumulate_grad_hook(partial(_on_gradient, weakref.ref(self), index))
+                hook = partial(_on_gradient, weakref.ref(self), index, parameter.numel() * parameter.itemsize)
+                parameter.register_post_accumulate_grad_hook(hook)
 
     def take_doubts(self) -> set[str]:
         doubts, self.doubts = self.doubts, set()
@@ -162,9 +168,10 @@ class Gradients:
     def show(self, awaited: Iterable[int] = ()) -> None:
         """Fills `.grad` for the script's code, also for parameters whose gradient is only `awaited`."""
         self._awaited.update(awaited)
+        parameters, is_alone = self._sharding.parameters, self._workers.world_size == 1
         for index in self._present | self._awaited:
-            parameter, shown = self._sharding.parameters[index], self._own.peek(index)
-            if shown is None or self._workers.world_size > 1:
+            parameter = parameters[index]
+            if not is_alone or (shown := self._own.peek(index)) is None:
                 shown = self._stand_in(parameter)
             parameter.grad = shown
             self._shown.append((parameter, shown, 0 if type(shown) is StandIn else version(shown)))
@@ -174,12 +181,12 @@ class Gradients:
         everything, self._shown = self._shown, []
         problem = ""
         for parameter, shown, before in everything:
-            if parameter.grad is None:
+            if (found := parameter.grad) is None:
                 problem = (
                     "a gradient was cleared in the middle of a step, which loses earlier micro-batches: leave out "
                     "zero_grad, since engine.step clears all gradients. To start again, call engine.discard"
                 )
-            elif parameter.grad is not shown or (type(shown) is not StandIn and version(shown) != before):
+            elif found is not shown or (type(shown) is not StandIn and version(shown) != before):
                 problem = EDITED
             parameter.grad = None
         for index, parameter in enumerate(self._sharding.parameters):
@@ -270,9 +277,10 @@ class Gradients:
     def _run(self, job: Backward, *, keep_graph: bool = False) -> None:
         if job.loss is None:
             return
-        self._running, self.arrivals = job, {}
+        self._running, self.arrivals, self._room = job, {}, self._queue_size()
         try:
             job.loss.backward(retain_graph=keep_graph)
+            self._empty_queue()
         except RuntimeError as error:
             if "retain_graph" in str(error):
                 error.add_note(
@@ -280,38 +288,42 @@ class Gradients:
                 )
             raise
         finally:
-            self._running, self._storages = None, set()
+            self._running, self._storages, self._queue = None, set(), deque()
 
-    def _receive(self, index: int, parameter: Tensor) -> None:
-        gradient, parameter.grad = parameter.grad, None
-        if self._running is None:
-            raise RuntimeError(
-                "loss.backward() was called on a prepared model, which would skip the weighting, the loss scale and "
-                "the other workers: call engine.backward(loss) instead"
-            )
-        if gradient is None:
-            return
+    def _queue_size(self) -> int:
+        """Small gradients wait for each other, up to this many bytes: Python is far quicker on several in a row."""
+        return min(_MOST_QUEUED, self._sharding.plan.bucket_bytes or _MOST_QUEUED)
+
+    def _empty_queue(self) -> None:
+        assert self._running is not None
         with self._lock:
-            arrival = self.arrivals.get(index, 0)
-            self.arrivals[index] = arrival + 1
-            turn = self._running.turn
-            self._arrive(index, gradient, turn._replace(lane=turn.lane._replace(arrival=arrival)) if arrival else turn)
+            _, factor, turn = self._running
+            queued, self._room = [self._queue.popleft() for _ in range(len(self._queue))], self._queue_size()
+            indices = [each[0] for each in queued]
+            if is_one(factor) and self.work is None:
+                queued = self._own.add_together(queued)
+            while queued:
+                index, gradient, arrival = queued.pop(0)
+                own = turn._replace(lane=turn.lane._replace(arrival=arrival)) if arrival else turn
+                self._arrive(index, gradient, own)
+                del gradient
+            self._have_arrived(indices)
+
+    def _have_arrived(self, indices: list[int]) -> None:
+        """These parameters' gradients are in their sums now."""
 
     def _arrive(self, index: int, gradient: Tensor, turn: Turn) -> None:
         assert self._running is not None
         if not isinstance(self._running.factor, Tensor) and self._running.factor == 0:
             return  # The pass was run only for its collectives, or for the gradients of other tensors.
-        is_as_given = is_one(self._running.factor) and self.work is None
-        if is_as_given and not self._bitwise and index in self._own.indices() and not gradient.is_sparse:
-            self._own.add(index, self._converted(index, gradient), turn.lane, 0)  # It is only read, and not kept.
-            return
         gradient = plain(gradient)
         if not is_one(self._running.factor):
             gradient = weighed(gradient, self._running.factor)
         if self.work is not None:
             self.work = fingerprint(gradient, self.work)
         if index in self.takers:
-            self.takers[index]({self._sharding.parameters[index]: gradient})
+            with torch.no_grad():
+                self.takers[index]({self._sharding.parameters[index]: gradient})
             return
         if gradient.is_sparse:
             self._sparse.add(index)
@@ -358,11 +370,25 @@ class Gradients:
 
     def _stand_in(self, parameter: Tensor) -> Tensor:
         key = parameter.shape, parameter.dtype, parameter.device
-        if parameter not in self._stand_ins or self._stand_ins[parameter][0] != key:
-            self._stand_ins[parameter] = key, StandIn.like(parameter)
-        return self._stand_ins[parameter][1]
+        if (known := self._stand_ins.get(id(parameter))) is None or known[0] != key:
+            known = self._stand_ins[id(parameter)] = key, StandIn.like(parameter)
+        return known[1]
 
 
-def _on_gradient(owner: "weakref.ref[Gradients]", index: int, parameter: Tensor) -> None:
-    if (gradients := owner()) is not None:  # Otherwise the engine is gone, and the model is a plain one again.
-        gradients._receive(index, parameter)
+def _on_gradient(owner: "weakref.ref[Gradients]", index: int, size: int, parameter: Tensor) -> None:
+    """It runs between two of torch's kernels, from cold caches, so it does as little as it can."""
+    if (gradients := owner()) is None:
+        return  # The engine is gone, and the model is a plain one again.
+    gradient, parameter.grad = parameter.grad, None
+    if gradients._running is None:
+        raise RuntimeError(
+            "loss.backward() was called on a prepared model, which would skip the weighting, the loss scale and "
+            "the other workers: call engine.backward(loss) instead"
+        )
+    if gradient is not None:
+        arrival = gradients.arrivals.get(index, 0)
+        gradients.arrivals[index] = arrival + 1
+        gradients._queue.append((index, gradient, arrival))
+        gradients._room -= size
+        if gradients._room <= 0:
+            gradients._empty_queue()

@@ -194,13 +194,15 @@ class Pipeline(Gradients):
         self._streamed = self._finished = None
 
     def _arrive(self, index: int, gradient: Tensor, turn: Turn) -> None:
-        if self._streamed is not None and index not in self._streamed:
-            return
-        super()._arrive(index, gradient, turn)
-        if (lacking := self._lacking.pop(index, None)) is not None:
-            lacking.discard(index)
-            if not lacking:
-                self._start_ready()
+        if self._streamed is None or index in self._streamed:
+            super()._arrive(index, gradient, turn)
+
+    def _have_arrived(self, indices: list[int]) -> None:
+        if self._waiting:
+            for index in indices:
+                if (lacking := self._lacking.pop(index, None)) is not None:
+                    lacking.discard(index)
+            self._start_ready()
 
     # When to start which buckets
 

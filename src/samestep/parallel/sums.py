@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from samestep.parallel.tree import Tree
+from samestep.torch_private import add_each
 
 
 class Lane(NamedTuple):
@@ -17,6 +18,10 @@ class Lane(NamedTuple):
     """Of `backward`, on one micro-batch."""
     arrival: int = 0
     """Within one backward pass. Reentrant checkpointing delivers a shared weight's gradient in several."""
+
+
+Arrival = tuple[int, Tensor, int]
+"""A parameter's index, its gradient, and how many it has had before in that backward pass."""
 
 
 def mask_of(indices: Iterable[int]) -> int:
@@ -51,6 +56,21 @@ class Sums:
         else:
             total.add_(value)
 
+    def add_together(self, arrivals: list[Arrival]) -> list[Arrival]:
+        """Adds in one call those that need only be read into a sum of their kind. Returns the others."""
+        totals, values, others = [], [], []
+        for arrival in arrivals:
+            index, value, earlier = arrival
+            total = self._totals.get(index)
+            if total is None or earlier or total.is_sparse or value.is_sparse or total.dtype != value.dtype:
+                others.append(arrival)
+            else:
+                totals.append(total)
+                values.append(value)
+        if totals:
+            add_each(totals, values)
+        return others
+
     def peek(self, index: int) -> Tensor | None:
         """A sum as it stands, if it is one tensor."""
         return self._totals.get(index)
@@ -82,6 +102,9 @@ class TreeSums(Sums):
             trees[lane] = Tree(_add, first)
         trees[lane].pad(place, _nothing)
         trees[lane].push(value.to_dense() if value.is_sparse else value, size)
+
+    def add_together(self, arrivals: list[Arrival]) -> list[Arrival]:
+        return arrivals
 
     def peek(self, index: int) -> Tensor | None:
         values = [value for tree in self._trees.get(index, {}).values() for value in tree.values if value is not None]

@@ -100,8 +100,10 @@ def threads_that_take_turns() -> Iterator[None]:
 
 
 def _start_gather(group: "dist.ProcessGroup", own: bytes, size: int) -> tuple[torch.Tensor, Any]:
+    """Each worker sends straight to every other. gloo's all-gather would pass it round a ring, one hop at a time."""
     # gloo writes from a thread of its own, which cannot change a tensor that was made in inference mode.
     with torch.inference_mode(False):
-        sent = torch.frombuffer(bytearray(own.ljust(size, b"\0")), dtype=torch.uint8)
-        rows = torch.empty(group.size(), size, dtype=torch.uint8, device="cpu")
-        return rows, dist.all_gather(list(rows.unbind()), sent, group=group, async_op=True)
+        copies = bytearray(own.ljust(size, b"\0")) * group.size()
+        sent = torch.frombuffer(copies, dtype=torch.uint8).view(-1, size)
+        rows = torch.empty_like(sent)
+        return rows, dist.all_to_all_single(rows, sent, group=group, async_op=True)
