@@ -362,7 +362,7 @@ def lost_part(args, scratch, twice=False):
     met = True
     for way in (each for each in WAYS if each.startswith(args.way)):
         print(f"under {way}")
-        tally = lost_steps(args.kills, way, args.seed, scratch, twice)
+        tally = lost_steps(args.kills, way, args.seed, scratch, twice, args.batch_size)
         met &= shown(tally) and (twice or tally["kills that lost no finished step"] >= 0.95 * args.kills)
     return met
 
@@ -434,6 +434,9 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--parameters", type=int, default=100, help="in millions, at least 10")
     parser.add_argument("--way", choices=["ddp", "fsdp"], default="", help="by default, both")
+    parser.add_argument(
+        "--batch-size", type=int, default=32, help="of the GPT in lost and twice, which sets its step's time"
+    )
     parser.add_argument("--fault", choices=["killed", "cut off", "frozen"], help="by default, each")
     parser.add_argument("--scratch", help="a directory on the disk to measure")
     args, met = parser.parse_args(), True

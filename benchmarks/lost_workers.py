@@ -26,14 +26,14 @@ WAYS = {"ddp": ((2, 3, 4), {"strategy": "ddp"}), "fsdp, replicas=2": ((4,), {"st
 KILLS_PER_RUN = 10
 
 
-def train_gpt(directory, steps, on_step=lambda rank, index: None, **options):
+def train_gpt(directory, steps, on_step=lambda rank, index: None, batch_size=32, **options):
     """As `samestep demo` does. Returns the step that it began at, and a hash of its final state."""
     corpus = Corpus(python_documentation()[:60_000])
     engine = samestep.Engine(seed=0, bitwise=True, device="cpu", **options)
     model = engine.prepare_model(GPT(len(corpus.alphabet), dropout=0.05))
     optimizer = engine.prepare_optimizer(AdamW(model.parameters(), lr=5e-3))
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    loader = engine.prepare_data_loader(DataLoader(corpus.train, batch_size=32, shuffle=True), micro_batch_size=8)
+    loader = engine.prepare_data_loader(DataLoader(corpus.train, batch_size, shuffle=True), micro_batch_size=8)
     log = {"losses": []}
     first = engine.checkpoint(directory, every=1000, extra={"scheduler": scheduler, "log": log})
     for step in engine.steps(loader, max_steps=steps, progress=False):
@@ -62,14 +62,14 @@ class Diary:
         return {int(index): float(at) for index, at in lines}
 
 
-def kill_one(scratch, directory, steps, way, rng, twice):
+def kill_one(scratch, directory, steps, way, rng, twice, batch_size):
     """Kills one worker at a random moment of a random step. Returns the steps lost and why, or None if the run ended.
 
     With `twice`, the others are killed as well once they have begun their last save.
     """
     counts, options = WAYS[way]
     workers, diary, before = rng.choice(counts), Diary(scratch), newest(directory)
-    with Crew(scratch, workers, train_gpt, directory, steps, diary, **options) as crew:
+    with Crew(scratch, workers, train_gpt, directory, steps, diary, batch_size, **options) as crew:
         while crew.running() and len(begun := diary.begun()) < 3:
             time.sleep(0.005)
         if crew.running():
@@ -96,19 +96,21 @@ def _last_save_has_begun(directory, before):
     return any(int(path.parent.name[5:]) > before for path in directory.glob("step-*/*-offer-*"))
 
 
-def lost_steps(count, way, seed, scratch, twice=False):
+def lost_steps(count, way, seed, scratch, twice=False, batch_size=32):
     """Tallies of `count` kills of one worker, and of how the runs that suffered them ended."""
     rng, tally, steps = random.Random(seed), Counter(), 4 * min(count, KILLS_PER_RUN) + 2
-    _, expected = Crew(scratch, 1, train_gpt, tempfile.mkdtemp(dir=scratch), steps).result()
+    _, expected = Crew(scratch, 1, train_gpt, tempfile.mkdtemp(dir=scratch), steps, batch_size=batch_size).result()
     while tally["kills"] < count:
         directory = Path(tempfile.mkdtemp(dir=scratch))
         for _ in range(min(KILLS_PER_RUN, count - tally["kills"])):
-            if newest(directory) > steps - 6 or not (outcome := kill_one(scratch, directory, steps, way, rng, twice)):
+            if newest(directory) > steps - 6:
+                break
+            if not (outcome := kill_one(scratch, directory, steps, way, rng, twice, batch_size)):
                 break
             lost, cause = outcome
             tally.update(["kills", f"kills that lost steps: {cause}" if lost else "kills that lost no finished step"])
         saved = newest(directory)
-        first, found = Crew(scratch, 1, train_gpt, directory, steps).result()
+        first, found = Crew(scratch, 1, train_gpt, directory, steps, batch_size=batch_size).result()
         tally["runs"] += 1
         tally["runs lost or set back"] += first != saved or any(directory.glob("*.damaged*"))
         tally["runs bit-identical to the unbroken one"] += found == expected

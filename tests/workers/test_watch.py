@@ -8,10 +8,12 @@ import time
 from functools import partial
 
 import pytest
+import torch.distributed as dist
 
 import samestep
 from benchmarks import hosts
 from benchmarks.faults import Crew, train
+from samestep.workers import messages, watch
 from samestep.workers.heartbeat import GONE, StoreClient, look_at
 from samestep.workers.launch import _listen
 
@@ -66,6 +68,25 @@ def test_slow_workers_are_named_and_waited_for_and_a_frozen_one_is_given_up(pool
     assert all("worker 2 (frozen, as by SIGSTOP)" in crew.output(rank) for rank in (0, 1))
     assert "another run has taken over" in crew.output(2)
     assert sorted(tmp_path.glob("run/step-*/*")) == saved
+
+
+def waiting_for_a_survivor():
+    watch.STRANDED_SECONDS = 1.0
+    engine = samestep.Engine(device="cpu")
+    pair = dist.new_group([0, 1])
+    engine.barrier()
+    if engine.rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if engine.rank == 1:
+        messages.wait(dist.barrier(pair, async_op=True))
+    time.sleep(600)
+
+
+def test_a_survivor_does_not_wait_for_good_for_another_that_keeps_its_connections_open(tmp_path):
+    with Crew(tmp_path, 3, waiting_for_a_survivor) as crew:
+        crew.processes[1].join(60)
+        assert [process.exitcode for process in crew.processes] == [None, 1, -signal.SIGKILL]
+    assert "gives up, since it is still waiting after the loss of worker 2 (killed" in crew.output(1)
 
 
 def helper_of_this_worker():

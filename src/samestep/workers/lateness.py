@@ -8,6 +8,8 @@ from samestep.reporting import listing, workers_named
 from samestep.workers.heartbeat import GONE, STOPPED
 from samestep.workers.losses import LOST
 
+EXITED = "exited"
+
 
 class Status(NamedTuple):
     """What a worker's own thread says of it."""
@@ -44,6 +46,10 @@ class Seen(NamedTuple):
     @property
     def has_ended(self) -> bool:
         return bool(self.sign.status.left) or self.sign.beat.startswith(GONE)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.has_ended and self.sign.status.left != EXITED
 
 
 def failures(seen: Sequence[Seen], out_after: float) -> dict[int, str]:

@@ -22,9 +22,11 @@ from samestep.reporting import warn
 from samestep.workers import heartbeat, losses
 from samestep.workers.group import Workers
 from samestep.workers.heartbeat import ANSWER_SECONDS, RUNNING, TICK_SECONDS, StoreClient
-from samestep.workers.lateness import Seen, Sign, Status, failures, in_words, slow
+from samestep.workers.lateness import EXITED, Seen, Sign, Status, failures, in_words, slow
 
 _SILENCE_SECONDS = 3 * TICK_SECONDS  # Less may be a beat that came late.
+# A survivor that is on its way out may wait for its save, and so for a worker that in turn waits for it.
+STRANDED_SECONDS = 10.0
 _LIBRARIES = tuple(f"{Path(file).parents[up]}{os.sep}" for file, up in ((__file__, 1), (torch.__file__, 0)))
 
 
@@ -97,7 +99,7 @@ class Watch:
         self._store_out, self._store_has_gone = 0.0, False
         self._is_alarmed = self._is_closed = False
         self._cause, self._has_cause, self._wake = "", threading.Event(), threading.Event()
-        self._reported, self._looked = 0.0, time.monotonic()
+        self._reported, self._looked, self._failed_at = 0.0, time.monotonic(), math.inf
         arguments = (*store.address, f"{prefix}/beat/{workers.rank}", f"{prefix}/alarm", self._pid)
         # In a session of its own, it goes on when the worker's process group is stopped or killed.
         self._helper = subprocess.Popen(
@@ -127,7 +129,7 @@ class Watch:
         if self._left and self.workers.is_main and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             time.sleep(2 * TICK_SECONDS)  # The store ends with this process, and the others are yet to read why.
         self._is_closed = True
-        self.leave("exited")
+        self.leave(EXITED)
         self._thread.join(TICK_SECONDS)
         self._helper.kill()
         self._helper.communicate()
@@ -192,6 +194,10 @@ class Watch:
         if self._left:
             return
         waited = time.monotonic() - min(losses.waiting, default=math.inf)
+        if any(each.has_failed for each in self._seen):
+            self._failed_at = min(self._failed_at, time.monotonic())
+        if min(waited, time.monotonic() - self._failed_at) >= STRANDED_SECONDS:
+            self._give_up(f"since it is still waiting after the loss of {self._cause or 'another worker'}")
         # A worker that has finished, and the store with it, may leave long before this one does.
         outs = [each.out for each in self._seen if waited > 0 or not each.has_ended]
         out = max([*outs, self._store_out if waited > 0 or not self._store_has_gone else 0.0])
