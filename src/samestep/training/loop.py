@@ -265,19 +265,25 @@ class LoopCall:
             loop.final = self._asked
         loop.reshard()
         saves = any(each.save for each in everyone)
+        self._compared = False
         self._take_notes([each.notes for each in everyone], saves)
         if checkpointer is not None:
             checkpointer.last_save.step_has_ended(loop.steps_done, [each.extra for each in everyone])
-        self._compared = loop.checks.is_due or saves
-        if self._compared:
-            with loop.stopwatch.span("communication"):
-                self._machine.compare_workers()
+        if loop.checks.is_due or saves:
+            self._compare_workers()
         if checkpointer is not None:
             with loop.stopwatch.span("checkpoint"):
                 checkpointer.after_step(loop.steps_done, saves)
         if self._bar is not None:
             self._bar.update(loop.steps_done, begun.samples, self._machine.latest, self._machine.skips.total)
         return any(each.stop for each in everyone), max(each.signal for each in everyone)
+
+    def _compare_workers(self) -> None:
+        """At most once after each step."""
+        if not self._compared:
+            with self._loop.stopwatch.span("communication"):
+                self._machine.compare_workers()
+            self._compared = True
 
     def _record_step(self) -> None:
         if (step := self._unrecorded) is not None:
@@ -291,15 +297,15 @@ class LoopCall:
         if saves or is_urgent:
             logged = loop.recorder.catch_up() or logged
         if is_urgent and checkpointer and checkpointer.best and checkpointer.best.is_beaten_by(logged):
+            self._compare_workers()
             with loop.stopwatch.span("checkpoint"):
-                self._machine.compare_workers()
                 checkpointer.best.save(self._run, checkpointer.directory, logged[checkpointer.best.name])
 
     def _finish(self, is_cut_short: bool) -> int:
         """The loop's ordinary end. Returns a signal that came during the last save."""
         loop, checkpointer, late = self._loop, self._checkpointer, 0
-        if loop.steps_done > self._first and not self._compared:
-            self._machine.compare_workers()
+        if loop.steps_done > self._first:
+            self._compare_workers()
         if loop.steps_done == self._first and loop.has_stepped and loop.final is None:
             warn(
                 f"this loop has no steps left to run after {self._first}: epochs and max_steps count from the start of "

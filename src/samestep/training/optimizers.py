@@ -19,6 +19,9 @@ from samestep.scalars import Flag, Scalar
 
 Adopt = Callable[[Sequence[Tensor]], None]
 _PLAIN_OPTIONS = (float, int, str, torch.dtype, Number)
+_HOW_IT_IS_COMPUTED = {"backend", "foreach", "fused", "capturable"}
+# Beside these, an optimizer that we do not know may keep statistics of the run in its groups.
+_OF_ANY_OPTIMIZER = {"lr", "weight_decay"}
 
 
 class Prepared:
@@ -72,17 +75,33 @@ class Prepared:
     def settings(self, read_devices: bool) -> dict[str, str]:
         """All that must be alike on the workers for its next update to be, by a name for the user."""
         # A foreign optimizer that sees a part of the parameters may note statistics of that part in its groups.
-        keeps_notes = not self.driven.works_by_tensor and self._has_owners()
-        settings = {
+        if not self.driven.works_by_tensor and self._has_owners():
+            return self._options(_OF_ANY_OPTIMIZER, read_devices) | self._beside_groups(read_devices)
+        return self._options(self._keys(), read_devices) | self._beside_groups(read_devices)
+
+    def hyperparameters(self) -> dict[str, str]:
+        """The settings that decide what an update is, and not how it is computed. It waits for no device."""
+        if not self.driven.works_by_tensor:
+            return self._options(_OF_ANY_OPTIMIZER, False)
+        return self._options(self._keys() - _HOW_IT_IS_COMPUTED, False) | self._beside_groups(False)
+
+    def _keys(self) -> set[str]:
+        return {key for group in self.driven.optimizer.param_groups for key in group} - {"params", "param_names"}
+
+    def _options(self, keys: set[str], read_devices: bool) -> dict[str, str]:
+        return {
             f"{key} in param group {number} of {self.name!r}": text
             for number, group in enumerate(self.driven.optimizer.param_groups)
             for key, value in group.items()
-            if (key in ("lr", "weight_decay") if keeps_notes else key not in ("params", "param_names"))
-            and (text := _text(value, read_devices)) is not None
+            if key in keys and (text := _text(value, read_devices)) is not None
         }
-        for key, value in (("max_grad_norm", self.driven.max_grad_norm), ("gradient factor", self.driven.factor)):
-            if (text := _text(value, read_devices)) is not None:
-                settings[f"{key} of {self.name!r}"] = text
+
+    def _beside_groups(self, read_devices: bool) -> dict[str, str]:
+        settings = {
+            f"{key} of {self.name!r}": text
+            for key, value in (("max_grad_norm", self.driven.max_grad_norm), ("gradient factor", self.driven.factor))
+            if (text := _text(value, read_devices)) is not None
+        }
         return settings | {f"the set of parameters of {self.name!r}": f"#{hash(tuple(self.indices)) % 2**32:x}"}
 
     def _has_owners(self) -> bool:

@@ -7,6 +7,7 @@ import heapq
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -27,11 +28,6 @@ from samestep.training.machine import StepMachine
 from samestep.training.optimizers import Prepared
 from samestep.training.state import BegunStep
 from samestep.version import __version__
-
-# These options choose how an update is computed, so what they change is arithmetic.
-_NOT_HYPERPARAMETERS = ("backend ", "foreach ", "fused ", "capturable ")
-# Beside these, an optimizer that we do not know may keep statistics of the run in its groups.
-_OF_ANY_OPTIMIZER = ("lr ", "weight_decay ")
 
 
 class Notes(NamedTuple):
@@ -61,7 +57,6 @@ class Recorder:
         self._is_described = True  # False until the first step after that has ended
         self._updates: list[Update] = []
         self._waiting: dict[int, EndedStep] = {}
-        self._unsent: list[EndedStep] = []
         self._clock = 0.0
         self._disputed: set[str] = set()
         self._measured: tuple[object, list[int]] = None, []  # for which optimizers, and `_own_weights`
@@ -69,7 +64,7 @@ class Recorder:
     def begin(self, step: int, seed: int, checkpointer: Checkpointer | None) -> None:
         """A loop starts at `step`. All workers call this together."""
         if step != self._next or (checkpointer is not None and self._keeping is None):
-            self._waiting, self._unsent, self._next = {}, [], step
+            self._waiting, self._next = {}, step
             if checkpointer is not None:
                 self._keeping = Keeping(checkpointer, self._workers, step, self._unfinished)
                 machine = _software_and_hardware(self._workers.device)
@@ -83,7 +78,9 @@ class Recorder:
             return
         everything = {each.driven.optimizer: each for each in self._machine.optimizers}
         prepared = [everything[each] for each in optimizers]
-        options = _options(prepared, clip_norm)
+        options = {"clip_norm": str(clip_norm)}
+        for each in prepared:
+            options |= each.hyperparameters()
         if not self._is_described:
             self.surroundings["options"] = options | self.surroundings["options"]
         digest = zlib.crc32(" ".join(sorted(map("=".join, options.items()))).encode(errors="replace"))
@@ -95,19 +92,16 @@ class Recorder:
         began, self._clock = self._clock, time.monotonic()
         ended = EndedStep(step, epoch, self._updates, self._squares(), self._clock - began)
         self._waiting[step.index], self._updates, self._next = ended, [], step.index + 1
-        self._unsent.append(ended)
         if self._keeping is not None and not self._is_described:
             self._keeping.writer.describe_start(self.surroundings)
             self._is_described = True
 
     def notes(self, is_urgent: bool = False) -> Notes:
-        ready = next((n for n, each in enumerate(self._unsent) if not each.reading.is_ready()), len(self._unsent))
-        parts = [each.own_part() for each in self._unsent[:ready]]
+        parts = [each.own_part() for each in takewhile(lambda each: each.reading.is_ready(), self._unsent())]
         return Notes(parts, 0 if self._keeping is None else self._keeping.writer.written, is_urgent)
 
     def take(self, everyone: Sequence[Notes]) -> dict[str, float]:
         """Makes the rows for which all parts are there. Returns what the latest of them has logged."""
-        del self._unsent[: len(everyone[self._workers.rank].parts)]
         for rank, notes in enumerate(everyone):
             for part in notes.parts:
                 if part.step in self._waiting:
@@ -125,7 +119,7 @@ class Recorder:
         """As `take`, for all steps so far, if any is waiting. All workers call this together."""
         if not self._waiting:
             return {}
-        for each in self._unsent:
+        for each in self._unsent():
             each.reading.wait()
         return self.take(self._workers.exchange("the run's record", self.notes()))
 
@@ -142,6 +136,9 @@ class Recorder:
             if self._keeping is not None:
                 self._keeping.write_at_end()
             self.sinks.flush()
+
+    def _unsent(self) -> list[EndedStep]:
+        return [each for each in self._waiting.values() if self._workers.rank not in each.parts]
 
     def _finish(self, ended: EndedStep) -> dict[str, float]:
         parts = [ended.parts[rank] for rank in range(len(ended.parts))]
@@ -191,17 +188,6 @@ class Recorder:
                 heapq.heapreplace(loads, (load + plan.entries[index].elements, taker))
                 own += [index] if taker == rank else []
         return own
-
-
-def _options(prepared: Sequence[Prepared], clip_norm: float | None) -> dict[str, str]:
-    options = {"clip_norm": str(clip_norm)}
-    for each in prepared:
-        settings = each.settings(read_devices=False).items()
-        if each.driven.works_by_tensor:
-            options |= {key: text for key, text in settings if not key.startswith(_NOT_HYPERPARAMETERS)}
-        else:
-            options |= {key: text for key, text in settings if key.startswith(_OF_ANY_OPTIMIZER)}
-    return options
 
 
 def _rate(prepared: Prepared) -> Any:
