@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -149,6 +150,45 @@ def with_engine(fn, **options):
 def test_a_layer_unfrozen_later_a_frozen_teacher_and_a_submodule_called_directly(pool, options):
     for state in pool(3, with_engine, unfreeze_and_distil, **options):
         torch.testing.assert_close(state, unfreeze_and_distil())
+
+
+def optimize_a_layer_late(moment, as_group, engine=None, kwargs=None):
+    """The first layer has gradients all along, and gets an optimizer in step 2. On three workers, one is idle."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 3000), nn.Tanh(), nn.Linear(3000, 1))  # Wide enough to be cut by rows.
+    loader, adopt = DataLoader(runs.points(16), 4), engine.prepare_optimizer if engine else lambda each: each
+    if engine is not None:
+        engine.prepare_model(model, strategy_kwargs=kwargs)
+        loader = engine.steps(engine.prepare_data_loader(loader, micro_batch_size=2), progress=False)
+    optimizers, norms = [adopt(runs.sgd(model[2].parameters()))], []
+    for index, step in enumerate(loader):
+        passes = 2 if index < 2 or moment == "between passes" else 1
+        for number in range(passes + 1):
+            if index == 2 and number == {"before": 0, "between passes": 1, "after": passes}[moment]:
+                if as_group:
+                    optimizers[0].add_param_group({"params": model[0].parameters()})
+                else:
+                    optimizers.append(adopt(runs.sgd(model[0].parameters())))
+            for x, y in [] if number == passes else step if engine else [step]:
+                loss = F.mse_loss(model(x), y)
+                engine.backward(loss) if engine else loss.backward()
+        if engine is None:
+            norms.append(nn.utils.clip_grad_norm_(model[2 * (index < 2) :].parameters(), 0.1).item())
+            [each.step() for each in optimizers], model.zero_grad()
+            continue
+        if index < 2:
+            engine.unscale(*optimizers)  # So the layer's gradients are expected, and are reduced early.
+        norms.append(engine.step(*optimizers, clip_norm=0.1).grad_norm)
+    return torch.tensor(norms), dict(model.state_dict())
+
+
+@pytest.mark.parametrize("bitwise", [False, True])
+@pytest.mark.parametrize("shard_gradients", [False, True])
+def test_a_layer_that_gets_an_owner_when_its_gradient_is_reduced_already(pool, bitwise, shard_gradients):
+    for case in product(["before", "between passes", "after"], [True, False]):
+        loop = partial(optimize_a_layer_late, *case, kwargs={"shard_gradients": shard_gradients})
+        for result in pool(3, with_engine, loop, strategy="zero", bitwise=bitwise):
+            torch.testing.assert_close(result, optimize_a_layer_late(*case), msg=partial("{}: {}".format, case))
 
 
 def gan(engine=None):

@@ -1,5 +1,6 @@
 """`in_backward=True` gives the bits of the ordinary way, keeps no whole gradient, and refuses what it cannot do."""
 
+import pickle
 import weakref
 from functools import partial
 
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import samestep
+from samestep.training.in_backward import Unsuitable
 from tests import runs
 from tests.runs import as_bytes
 from tests.training.told import told
@@ -203,3 +205,22 @@ def test_a_weight_that_changes_while_its_backward_pass_waits_is_refused(then):
     engine.backward(model(torch.ones(4)).sum())
     model[2].weight.data.add_(1)
     assert "a change of model.2.weight between engine.backward" in told(getattr(engine, then), optimizer).error
+
+
+def change_a_weight_between_two_calls():
+    engine, model, optimizer, _ = prepare(True, runs.mlp)
+    steps = engine.steps(max_steps=1, progress=False)
+    for x in next(steps).over(torch.ones(1, 4)):
+        engine.backward(model(x).sum())
+        model[2].weight.data.add_(1)
+        engine.backward(model(x).sum())
+    return told(engine.step, optimizer).error
+
+
+def test_a_worker_with_no_micro_batch_hears_of_the_changed_weight_too(pool):
+    assert all("a change of model.2.weight" in error for error in pool(2, change_a_weight_between_two_calls))
+
+
+def test_a_refusal_reads_the_same_after_it_was_sent_to_another_process():
+    refusal = Unsuitable("this: do that")
+    assert str(pickle.loads(pickle.dumps(refusal))) == str(refusal)

@@ -52,7 +52,7 @@ class Replicated(Strategy):
         self._holders |= dict.fromkeys(own, optimizer)
         if shard_state is not False and self._divides(optimizer):
             divisions = optimizer.divisions()
-            optimizer.hold(self.sharding.share_out({parameter: divisions[parameter] for parameter in own}))
+            optimizer.hold(self.gradients.share_out({parameter: divisions[parameter] for parameter in own}))
 
     def full_optimizer_state(self, optimizer: Driven) -> dict[str, Any]:
         """With its state on the CPU, if that had to be gathered."""

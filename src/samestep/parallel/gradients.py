@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 from operator import or_
 from typing import Any, NamedTuple, Self
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from samestep.dividing import Division
 from samestep.kernels.memory import plain
 from samestep.kernels.norm import partial_squares
 from samestep.optim.core.shards import own_rows
@@ -141,6 +142,10 @@ class Gradients:
             with trainable(parameter):
                 hook = partial(_on_gradient, weakref.ref(self), index, parameter.numel() * parameter.itemsize)
                 parameter.register_post_accumulate_grad_hook(hook)
+
+    def share_out(self, divisions: Mapping[Tensor, Division]) -> dict[Tensor, range]:
+        """As `Sharding.share_out`, also in the middle of a step. All workers call it together."""
+        return self._sharding.share_out(divisions)
 
     def take_doubts(self) -> set[str]:
         doubts, self.doubts = self.doubts, set()

@@ -10,13 +10,15 @@ There are three schedules, which differ only in when a bucket is reduced.
 """
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from samestep.dividing import round_of
+from samestep.dividing import Division, round_of
+from samestep.optim.core.shards import own_rows
 from samestep.parallel.buckets import Bucket, Reduction, Sharing
 from samestep.parallel.gradients import Backward, Gradients, Parts, Tally, Turn
 from samestep.parallel.sharding import Sharding
@@ -50,6 +52,19 @@ class Pipeline(Gradients):
         self._forecasts: dict[str, Forecast] = {}
         self._layouts: dict[int, list[Bucket]] = {}
         self._laid_out_for = sharding.plan
+
+    def share_out(self, divisions: Mapping[Tensor, Division]) -> dict[Tensor, range]:
+        if self._counts or self._passes:  # What some workers have started by the old plan, all must finish by it.
+            self.tally()
+            self.drain()
+        own = super().share_out(divisions)
+        for parameter, rows in own.items():
+            index = self._sharding.index[parameter]
+            if rows:
+                self._reduced.cut(index, partial(own_rows, rows=rows))
+            else:
+                self._reduced.take(index)
+        return own
 
     def backward(self, job: Backward) -> None:
         if self._workers.world_size == 1:

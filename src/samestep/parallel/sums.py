@@ -1,7 +1,7 @@
 """Sums of gradients: in the order of arrival, or in an order that does not depend on the number of workers."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -71,6 +71,11 @@ class Sums:
             add_each(totals, values)
         return others
 
+    def cut(self, index: int, part_of: Callable[[Tensor], Tensor]) -> None:
+        """Keeps only a part of a sum, and goes on adding to that."""
+        if index in self._totals:
+            self._totals[index] = part_of(self._totals[index])
+
     def peek(self, index: int) -> Tensor | None:
         """A sum as it stands, if it is one tensor."""
         return self._totals.get(index)
@@ -105,6 +110,10 @@ class TreeSums(Sums):
 
     def add_together(self, arrivals: list[Arrival]) -> list[Arrival]:
         return arrivals
+
+    def cut(self, index: int, part_of: Callable[[Tensor], Tensor]) -> None:
+        for tree in self._trees.get(index, {}).values():
+            tree.values = [None if value is None else part_of(value) for value in tree.values]
 
     def peek(self, index: int) -> Tensor | None:
         values = [value for tree in self._trees.get(index, {}).values() for value in tree.values if value is not None]

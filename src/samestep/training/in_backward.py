@@ -32,8 +32,8 @@ _REFUSED_NODES = {
 class Unsuitable(RuntimeError):
     """Says what keeps a backward pass from updating as it goes, and the way out."""
 
-    def __init__(self, obstacle: str) -> None:
-        super().__init__(f"in_backward=True cannot work with {obstacle}, or leave in_backward out")
+    def __str__(self) -> str:
+        return f"in_backward=True cannot work with {self.args[0]}, or leave in_backward out"
 
 
 class PutOff:

@@ -498,6 +498,9 @@ class StepMachine:
     def _catch_up(self) -> None:
         try:
             self._put_off.run()
+        except Unsuitable as obstacle:  # A worker that has no micro-batch cannot know, so it goes in the message.
+            self._put_off.forget()
+            self.spoil(str(obstacle))
         except BaseException:
             self._state.holding = Holding.SPOILED  # Its weight has been counted.
             raise
