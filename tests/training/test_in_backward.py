@@ -139,6 +139,12 @@ def compiled():
     return torch.compile(runs.mlp(), backend="aot_eager")
 
 
+def two_parameters_in_one_memory():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(2)))
+    model[1].bias = nn.Parameter(model[0].bias.data)  # No backward pass reads a bias.
+    return model
+
+
 def with_batch_norm(self, x):
     return self.norm(x)
 
@@ -150,6 +156,7 @@ def with_batch_norm(self, x):
         (partial(Recomputed, with_batch_norm), "changes buffer model.norm.running_mean"),
         (partial(Recomputed, through_detach, reentrant=True), "checkpoint with use_reentrant=False"),
         (compiled, "torch.compile"),
+        (two_parameters_in_one_memory, "model.0.bias and model.1.bias in the same memory"),
     ],
 )
 def test_a_graph_that_cannot_be_updated_as_it_goes_is_refused_by_name_with_nothing_changed(pool, model_fn, message):

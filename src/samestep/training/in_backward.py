@@ -17,7 +17,7 @@ from samestep.parallel.gradients import Backward, Gradients, Parts, Tally
 from samestep.parallel.pipeline import Pipeline
 from samestep.parallel.sharding import Sharding
 from samestep.parallel.sums import indices_of
-from samestep.tensors import fingerprint
+from samestep.tensors import fingerprint, overlapping
 from samestep.torch_private import OperatorMode, version
 
 _MOST_GRAPHS = 256
@@ -141,7 +141,13 @@ class PutOff:
         pipeline, entries = self._pipeline, self._sharding.plan.entries
         buffers = {key: each for name, model in self._models.items() for key, each in model.named_buffers(name)}
         kept = {name: buffer.clone() for name, buffer in buffers.items()}
-        trained = (index for index in indices_of(wanted) if self._sharding.parameters[index].requires_grad)
+        parameters = self._sharding.parameters
+        trained = [index for index in indices_of(wanted) if parameters[index].requires_grad]
+        if shared := overlapping(parameters[index] for index in trained):
+            names = " and ".join(entries[index].name for index in trained if parameters[index] in shared)
+            raise Unsuitable(
+                f"{names} in the same memory, whose updates would come in another order: make them one Parameter"
+            )
         with self._drawing_as_then(), _Reads(self._sharding, trained, pipeline) as reads:
             pipeline.rehearse(job)
         changed = [name for name, buffer in buffers.items() if fingerprint(buffer) != fingerprint(kept[name])]
