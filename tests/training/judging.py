@@ -51,8 +51,11 @@ def difference(loop, state, expected):
         ours, theirs, initial = (flat({"": torch.zeros(1)} | {key: part[key] for key in keys}) for part in parts)
         if not (ours - theirs).norm() <= tolerance * (theirs - initial).norm():
             return f"the {which} weights, by {(ours - theirs).norm() / (theirs - initial).norm():.2g}"
-    losses = [torch.tensor(each["log"]["losses"]) for each in (state, expected)]
-    return "" if torch.allclose(*losses, rtol=tolerance, atol=0, equal_nan=True) else "the losses"
+    for part in ("losses", "norms"):
+        both = [torch.tensor(each["log"][part]) for each in (state, expected)]
+        if not torch.allclose(*both, rtol=tolerance, atol=0, equal_nan=True):
+            return f"the {part}"
+    return ""
 
 
 def judge(loop, runs):

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler, default_collate
 
 import samestep
 from samestep import optim
@@ -212,7 +212,8 @@ HAZARDS = {
 """What a loop may do that cannot give one worker's result, and words of the message that must then say so."""
 
 BODIES = ["plain", "two calls", "two passes", "two updates", "unscale", "discard", "look first", "evaluate"]
-FREEZING = ["none", "frozen", "thawed at step 2", "frozen at step 2", "added at step 2"]
+LOSSES = ["mean", "mean", "mean", "sum", "across samples", "of a drawn batch"]
+FREEZING = ["none", "frozen", "thawed at step 2", "frozen at step 2", "added at step 2", "added inside step 2"]
 
 
 class Start(NamedTuple):
@@ -247,6 +248,10 @@ class Loop(NamedTuple):
     saves_every: int
     killed_in: int
     starts: tuple[Start, Start]
+    loss: str
+    grows_batch: bool
+    lockstep: bool
+    save: str
     device: str = "cpu"
 
     @property
@@ -299,6 +304,10 @@ def draw(seed):
         saves_every=rng.randint(1, 2),
         killed_in=rng.randrange(1, STEPS),
         starts=tuple(map(start, rng.sample([1, 2, 3, 4], 2))),
+        loss="mean" if hazard else rng.choice(LOSSES),
+        grows_batch=chance(0.2),
+        lockstep=chance(0.2),
+        save=rng.choice(["all", "all", "trainable"]),
     )
 
 
@@ -327,6 +336,17 @@ def run(loop, start, directory=None, killed_in=None):
     return Outcome([str(each.message) for each in caught], error, state)
 
 
+def contrastive(rows):
+    return F.cross_entropy(rows @ rows.T, torch.arange(len(rows), device=rows.device)) + rows.square().mean()
+
+
+def drawn_batch(loop):
+    """From the global generators, which the engine has seeded alike on all workers."""
+    data = Samples(loop)
+    samples = [data[index] for index in torch.randint(len(data), (loop.batch_size,))]
+    return [each.to(loop.device) for each in default_collate(samples)]
+
+
 class Script:
     def __init__(self, loop, start):
         self.loop = loop
@@ -342,12 +362,12 @@ class Script:
         )
         model = Model(loop)
         self.initial = {key: value.clone() for key, value in model.state_dict().items()}
-        model.first.requires_grad_(loop.freezing in ("none", "frozen at step 2"))
+        model.first.requires_grad_(loop.freezing in ("none", "frozen at step 2", "added inside step 2"))
         options = {"shard_gradients": True} if start.shard_gradients else {}
         options |= {"bucket_cap_mb": 0.002} if start.small_buckets else {}
-        self.model = engine.prepare_model(model, strategy_kwargs=options)
+        self.model = engine.prepare_model(model, strategy_kwargs=options, save=loop.save)
 
-        left_out = {*model.first.parameters()} if loop.freezing == "added at step 2" else set()
+        left_out = {*model.first.parameters()} if loop.freezing.startswith("added") else set()
         parameters = [each for each in model.parameters() if each not in left_out]
         parts = [parameters[::2], parameters[1::2]] if loop.body == "two updates" else [parameters]
         self.optimizers = [self.prepare_optimizer(part, start) for part in parts]
@@ -362,9 +382,11 @@ class Script:
             loader = DataLoader(data, loop.batch_size, sampler=order)
         if loop.hazard == "stream that is not split":
             loader, shard = DataLoader(Stream(data), loop.batch_size), False
-        self.loader = engine.prepare_data_loader(loader, micro_batch_size=loop.micro_batch_size, shard=shard)
+        self.loader = engine.prepare_data_loader(
+            loader, micro_batch_size=loop.micro_batch_size, shard=shard, lockstep=loop.lockstep
+        )
         self.held_out = engine.prepare_data_loader(DataLoader(torch.arange(5 * LENGTH).view(5, LENGTH) % CODES, 3))
-        self.log = {"losses": [], "weights": [], "labels": []}
+        self.log = {"losses": [], "norms": [], "weights": [], "labels": []}
 
     def prepare_optimizer(self, parameters, start):
         if self.loop.hazard == "statistic of all parameters":
@@ -388,13 +410,18 @@ class Script:
                 self.find_gradients(step)
                 if step.index == killed_in:
                     raise Killed
+                if step.index == 2 and loop.freezing == "added inside step 2" and optimizer is self.optimizers[-1]:
+                    self.add_first_layer()
                 result = engine.step(optimizer, clip_norm=loop.clip_norm)
                 self.log["losses"].append(result.loss)
+                self.log["norms"].append(result.grad_norm or 0.0)
                 self.log["weights"].append(result.weight)
             with warnings.catch_warnings(action="ignore"):  # torch's, after a first step that was skipped
                 self.scheduler.step()
             if loop.hazard == "schedule by own loss" and step.index == 0:
                 self.optimizers[0].param_groups[0]["lr"] /= 1 + self.latest_loss
+            if loop.grows_batch and step.index == 2 and loop.loader != "uneven batches" and loop.hazard is None:
+                self.loader.set_batch_size(min(loop.batch_size + 3, loop.samples))
             if loop.body == "evaluate":
                 self.evaluate()
         with self.ema.applied() if self.ema else nullcontext():
@@ -413,10 +440,13 @@ class Script:
         if index == 2 and freezing.endswith("at step 2"):
             first.requires_grad_(freezing != "frozen at step 2")
         if index == 2 and freezing == "added at step 2":
-            more = {"use_muon": False} if self.loop.optimizer == "Muon" else {}
-            self.optimizers[-1].add_param_group({"params": list(first.parameters()), **more})
+            self.add_first_layer()
         if index == 1 and self.loop.hazard == "frozen on one worker":
             self.model.head.bias.requires_grad_(self.engine.rank != 1)
+
+    def add_first_layer(self):
+        more = {"use_muon": False} if self.loop.optimizer == "Muon" else {}
+        self.optimizers[-1].add_param_group({"params": list(self.model.first.parameters()), **more})
 
     def find_gradients(self, step):
         engine, body = self.engine, self.loop.body
@@ -438,6 +468,17 @@ class Script:
 
     def one_pass(self, step):
         self.latest_loss = 0.0
+        if self.loop.loss == "across samples":
+            self.engine.backward_global(step, lambda batch: self.model(*batch[:2]).float().mean(1), contrastive)
+            return
+        if self.loop.loss == "of a drawn batch":
+            step = step.over(drawn_batch(self.loop), self.loop.micro_batch_size)
+        if self.loop.loss == "sum":
+            tokens = max(step.total(lambda batch: (batch[2] != IGNORED).sum()), 1)
+            for codes, noise, labels in step:
+                loss = F.cross_entropy(self.model(codes, noise).flatten(0, 1), labels.flatten(), reduction="sum")
+                self.engine.backward(loss / tokens, reduction="sum")
+            return
         for codes, noise, labels in step:
             count = (labels != IGNORED).sum()
             weight = {"samples": None, "tokens": int(count), "tokens in a tensor": count}[self.loop.weight]
