@@ -156,3 +156,17 @@ def test_a_step_is_two_launches_and_no_number_compiles_them_again(compile_for):
         optimizer.param_groups[0]["lr"] = lr
         optimizer.step(scale=-3.0)
         assert [compiled for _, compiled in launched] == first
+
+
+@pytest.mark.parametrize("name", [*NAMES, "norm"])
+def test_no_load_clears_the_register_that_holds_its_address(compile_for, name):
+    """Triton clears a load's result first, and does not keep LLVM from putting the address in the same register."""
+    launched = compile_for(90)
+    if name == "norm":
+        sum_of_squares([torch.ones(5, dtype=each) for each in (torch.float32, torch.bfloat16, torch.float16)], "triton")
+    else:
+        run_case(name)
+    for _, compiled in launched:
+        loads = re.findall(r"ld\.global\S* \{(.*?)\}, \[ (%\w+)", compiled.asm["ptx"])
+        assert loads
+        assert not [address for results, address in loads if address in re.findall(r"%\w+", results)]

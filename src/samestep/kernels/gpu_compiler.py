@@ -34,13 +34,11 @@ _LANES = tl.constexpr(2048)
 def number(word: tl.tensor, kind: tl.tensor) -> tl.tensor:
     """A float64 that was passed by value or by address, so that one compiled function serves for both."""
     word = word.to(tl.int64)
-    if kind == _FLOAT32_ADDRESS:
-        value = tl.load(word.to(tl.pointer_type(tl.float32))).to(tl.float64)
-    elif kind == _FLOAT64_ADDRESS:
-        value = tl.load(word.to(tl.pointer_type(tl.float64)))
-    else:
-        value = word.to(tl.float64, bitcast=True)
-    return value
+    # No branches: with them the word and the value share a register, which Triton clears just before it loads.
+    is_single, is_double = kind == _FLOAT32_ADDRESS, kind == _FLOAT64_ADDRESS
+    single = tl.load(word.to(tl.pointer_type(tl.float32)), mask=is_single, other=0.0).to(tl.float64)
+    double = tl.load(word.to(tl.pointer_type(tl.float64)), mask=is_double, other=0.0)
+    return tl.where(is_single, single, tl.where(is_double, double, word.to(tl.float64, bitcast=True)))
 
 
 @triton.jit
