@@ -458,7 +458,7 @@ class Script:
         if body == "discard" and step.index % 2:
             engine.discard()
             self.one_pass(step)
-        if body == "two passes":
+        if body == "two passes" and self.loop.loss != "of a drawn batch":  # Means of two batches are refused.
             self.one_pass(step)
         if body == "unscale":
             engine.unscale(*self.optimizers)

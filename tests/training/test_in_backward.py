@@ -92,12 +92,26 @@ def test_it_ends_on_the_bits_of_the_ordinary_way(pool, case):
         assert in_backward.value == ordinary.value
 
 
+def deep():
+    return nn.Sequential(nn.Linear(4, 30), *(nn.Linear(30, 30, bias=False) for _ in range(12)))
+
+
+def with_a_filler(in_backward):
+    engine, model, optimizer, _ = prepare(in_backward, deep, strategy="zero", bitwise=True)
+    loader = engine.prepare_data_loader(DataLoader(runs.points(7), 6), micro_batch_size=2, lockstep=True)
+    for step in engine.steps(loader, epochs=2, progress=False):
+        for x, _ in step:
+            engine.backward(model(x).mean())
+        engine.step(optimizer)
+    return as_bytes(engine.full_state_dict(model))
+
+
+def test_a_fillers_backward_pass_meets_no_updated_weight(pool):
+    assert pool(3, with_a_filler, True) == pool(3, with_a_filler, False)
+
+
 def most_gradients_alive(in_backward, **options):
-    engine, model, optimizer, loader = prepare(
-        in_backward,
-        lambda: nn.Sequential(nn.Linear(4, 30), *(nn.Linear(30, 30, bias=False) for _ in range(12))),
-        **options,
-    )
+    engine, model, optimizer, loader = prepare(in_backward, deep, **options)
     alive, counts = [], []
 
     def note(gradient):

@@ -45,6 +45,7 @@ class PutOff:
         self._job: Backward | None = None
         self._draws: list[Tensor] = []  # the state of torch's generators that it would have met
         self._weights: list[Hashable] = []  # and the weights
+        self._coming: list[int] = []  # the gradients that it will compute, even if they count for nothing
         self._orders: dict[Hashable, list[int]] = {}  # for each graph that has been seen, that of its gradients
 
     def keep(self, job: Backward) -> None:
@@ -52,7 +53,7 @@ class PutOff:
         self._pipeline.show(index for index, each in enumerate(self._sharding.parameters) if each.requires_grad)
 
     def forget(self) -> None:
-        self._job = None
+        self._job, self._coming = None, []
 
     def run(self) -> None:
         """Runs it in the ordinary way."""
@@ -72,20 +73,19 @@ class PutOff:
             if len(self._orders) >= _MOST_GRAPHS:
                 self._orders.clear()
             self._orders[graph] = [] if graph is None else self._rehearse(job, wanted)
-        counts = isinstance(job.factor, Tensor) or job.factor != 0
-        return self._pipeline.tally_of(job, self._orders[graph] if counts else []), self._orders[graph]
+        self._coming, counts = self._orders[graph], isinstance(job.factor, Tensor) or job.factor != 0
+        return self._pipeline.tally_of(job, self._coming if counts else []), self._coming
 
     def stream(
         self,
-        own: Tally | None,
         everyone: Tally,
         wanted: int,
         order: list[int],
         deliver: Callable[[Parts], None],
         runs_again: bool,
     ) -> None:
-        """Runs it as `Pipeline.stream` does. `own` and `order` are from `foresee`, here and on the main worker."""
-        coming = set(indices_of(own.present if own else 0))
+        """Runs it as `Pipeline.stream` does. `order` is from the main worker's `foresee`."""
+        coming = set() if self._job is None else set(self._coming)
         with self._drawing_as_then():
             self._pipeline.stream(self._job, coming, everyone, wanted, order, deliver, keep_graph=runs_again)
 

@@ -541,7 +541,7 @@ class StepMachine:
             if put_off := [each.put_off for each in everyone if each.put_off is not None]:
                 coming = Tally.union(put_off)
                 if not tally.present and len(coming.lanes) == 1:
-                    stream = partial(self._put_off.stream, own.put_off, coming, wanted, everyone[0].order)
+                    stream = partial(self._put_off.stream, coming, wanted, everyone[0].order)
                     tally = coming
                 else:  # Some worker has sums already, so there is no memory to save.
                     self._catch_up()
