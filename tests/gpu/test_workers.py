@@ -51,7 +51,8 @@ def test_two_workers_have_the_bits_of_one(workers):
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])
 def test_a_step_over_nccl_never_waits(nccl, strategy):
-    for weights in nccl(2, training.engine_weights, strategy=strategy, micro_batch_size=8, watch=never_waiting):
+    options = {"strategy": strategy, "micro_batch_size": 8, "check_every": None}  # The checks do wait.
+    for weights in nccl(2, training.engine_weights, watch=never_waiting, **options):
         training.assert_trained_alike(weights, training.plain_weights())
 
 

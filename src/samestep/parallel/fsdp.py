@@ -234,17 +234,13 @@ def _whole(state: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(tensor, DTensor):
             return tensor
         local = tensor.to_local()
-        if local.dtype != torch.int16:
-            return tensor.full_tensor().cpu()
         # Neither gloo nor NCCL has int16, the type of a bf16 weight's further bits.
-        disguised = DTensor.from_local(
-            local.view(torch.bfloat16),
-            tensor.device_mesh,
-            tensor.placements,
-            shape=tensor.shape,
-            stride=tensor.stride(),
+        sent = local.view(torch.bfloat16) if local.dtype == torch.int16 else local
+        # It moves an offloaded shard to the mesh's device.
+        spread = DTensor.from_local(
+            sent, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
         )
-        return disguised.full_tensor().view(torch.int16).cpu()
+        return spread.full_tensor().view(local.dtype).cpu()
 
     return map_leaves(gather, state, torch.is_tensor)
 

@@ -72,6 +72,20 @@ def _sharding_groups(param: Any) -> tuple[dist.ProcessGroup, ...]:
     )
 
 
+def sendable(tensor: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    """The tensor on a device that the group takes. With offloading, shards are on the CPU and their group is NCCL's."""
+    if not tensor.is_cpu or "cpu:" in dist.get_backend_config(group):
+        return tensor
+    return tensor.to(torch.accelerator.current_accelerator())
+
+
+def _added_over(groups: Sequence["dist.ProcessGroup"], part: Tensor) -> Tensor:
+    total = part
+    for group in groups:
+        dist.all_reduce(total := sendable(total, group), group=group)
+    return total.to(part.device)
+
+
 def add_up_shards(sums: Tensor, params: Sequence[Tensor]) -> Tensor:
     """Turns sums over local shards, a row for each parameter, into sums over the whole parameters."""
     if not any(map(is_dtensor, params)):
@@ -83,10 +97,7 @@ def add_up_shards(sums: Tensor, params: Sequence[Tensor]) -> Tensor:
     for groups, chosen in places.items():
         # Indexing with a list would wait for a GPU.
         index = Table(np.array(chosen, np.int64), sums.device).on_device()
-        part = sums[index]
-        for group in groups:
-            dist.all_reduce(part, group=group)
-        sums[index] = part
+        sums[index] = _added_over(groups, sums[index])
     return sums
 
 
@@ -99,8 +110,5 @@ def squared_grad_norm(params: Sequence[Tensor], backend: str | None = None) -> T
     for param in params:
         if param.grad is not None:
             alike[_sharding_groups(param)].append(owned(param.grad, param, None))
-    parts = [partial_squares(shards, backend) for shards in alike.values()]
-    for part, groups in zip(parts, alike, strict=True):
-        for group in groups:
-            dist.all_reduce(part, group=group)
+    parts = [_added_over(groups, partial_squares(shards, backend)) for groups, shards in alike.items()]
     return total_squares(torch.stack([part.to(parts[0].device) for part in parts]).sum(0))

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samestep.dividing import chunk_range, owners
+from samestep.optim.core.shards import sendable
 
 Item = TypeVar("Item")
 
@@ -79,7 +80,7 @@ def _exchange(
 ) -> list[Sequence[Tensor]]:
     """Sends each rank its tensors, and returns the flat ones of these lengths that each rank has sent."""
     sent = torch.cat([like.new_empty(0), *(tensor.flatten() for tensors in outgoing for tensor in tensors)])
-    totals = list(map(sum, lengths))
-    received = like.new_empty(sum(totals))
+    sent, totals = sendable(sent, group), list(map(sum, lengths))
+    received = sent.new_empty(sum(totals))
     dist.all_to_all_single(received, sent, totals, [sum(map(Tensor.numel, each)) for each in outgoing], group=group)
-    return [part.split(each) for part, each in zip(received.split(totals), lengths, strict=True)]
+    return [part.split(each) for part, each in zip(received.to(like.device).split(totals), lengths, strict=True)]
