@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
@@ -233,13 +235,13 @@ def _whole(state: dict[str, Any]) -> dict[str, Any]:
         tensor = tensor.detach()
         if not isinstance(tensor, DTensor):
             return tensor
-        local = tensor.to_local()
+        local, mesh = tensor.to_local(), tensor.device_mesh
+        if dist.get_backend(mesh.get_group()) == "gloo":  # `full_tensor` crashes the process with gloo on a GPU.
+            mesh = DeviceMesh.from_group(mesh.get_group(), "cpu")
         # Neither gloo nor NCCL has int16, the type of a bf16 weight's further bits.
         sent = local.view(torch.bfloat16) if local.dtype == torch.int16 else local
-        # It moves an offloaded shard to the mesh's device.
-        spread = DTensor.from_local(
-            sent, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
-        )
+        # It moves the shard to the mesh's device, which an offloaded one is not on.
+        spread = DTensor.from_local(sent, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
         return spread.full_tensor().view(local.dtype).cpu()
 
     return map_leaves(gather, state, torch.is_tensor)
