@@ -1,6 +1,7 @@
 """The moving average on one GPU."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -23,8 +24,9 @@ def test_it_equals_averaged_model_and_leaves_out_skipped_updates_without_waiting
     ema = engine.prepare_ema(model, 0.7)
     reference = AveragedModel(training.model().cuda(), multi_avg_fn=get_ema_multi_avg_fn(0.7))
     x = torch.randn(4, 64, device="cuda")
-    for factor in (math.nan, 1.0, 1.0, math.nan, 1.0, 1.0):
-        with never_waiting():
+    for number, factor in enumerate((math.nan, 1.0, 1.0, math.nan, 1.0, 1.0)):
+        # Under bf16-true the first update waits, to see that the weights still belong to their low bits.
+        with never_waiting() if number or precision == "fp32" else nullcontext():
             engine.backward(model(x).square().mean() * factor)
             result = engine.step(optimizer, clip_norm=1.0)
         if not result.skipped:

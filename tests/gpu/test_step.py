@@ -82,7 +82,7 @@ def test_a_batch_on_the_gpu_is_cut_there():
 
 def flipping(engine, model, step):
     if step.index == 3 and engine.rank == 1:
-        model[0].weight.data.view(torch.int32)[0, 0] ^= 1
+        model[0].weight.data.view(torch.int32)[0, 0] ^= 1 << 10  # The update could round the lowest away.
     ordinary(engine, model, step)
 
 

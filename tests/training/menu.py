@@ -272,8 +272,12 @@ def draw(seed):
     precision = rng.choice(["fp32"] * 4 + ["bf16", "fp16"] + ["bf16-true"] * 2 * is_ours)
     micro_batch_size, micro_batches = rng.randint(1, 3), rng.choice([1, 2, 3, 4, 4, 5, 7])
     batch_size = micro_batch_size * micro_batches - rng.randrange(micro_batch_size)
-    # Shampoo's roots of nearly singular factors turn a change in the last bit into one in the first.
-    bitwise = optimizer == "Shampoo" or chance(0.6)
+    # Shampoo's roots of nearly singular factors turn a change in the last bit into one in the first. Muon too scales
+    # up the directions that hold nothing but rounding, of which 16-bit weights leave much.
+    bitwise = optimizer == "Shampoo" or chance(0.6) or (optimizer, precision) == ("Muon", "bf16-true")
+
+    takes_late_groups = optimizer != "torch's Adagrad" or torch.__version__ >= "2.13"  # 2.11's makes no state for them.
+    freezings = [each for each in FREEZING if takes_late_groups or not each.startswith("added")]
 
     def start(workers):
         suits_fsdp = optimizer != "Shampoo" and not (bitwise and optimizer in ("LAMB", "foreign"))
@@ -287,7 +291,7 @@ def draw(seed):
         seed=seed,
         layers=rng.choices(list(LAYERS), k=rng.randint(1, 3)),
         tied=chance(0.3),
-        freezing=rng.choice(FREEZING),
+        freezing=rng.choice(freezings),
         optimizer=optimizer,
         loader=rng.choice(list(LOADERS)),
         samples=batch_size * rng.randint(1, 3) + rng.randrange(batch_size),
@@ -334,6 +338,15 @@ def run(loop, start, directory=None, killed_in=None):
                 raise
             error = raised
     return Outcome([str(each.message) for each in caught], error, state)
+
+
+def without_idle_velocity(state):
+    """Our SGD's zeros for a parameter that has never had a gradient mean the same as none, and a load drops them."""
+
+    def is_idle(values, name):
+        return name == "momentum_buffer" and values.get("step") == 0 and not values[name].any()
+
+    return {key: {name: each[name] for name in each if not is_idle(each, name)} for key, each in state.items()}
 
 
 def contrastive(rows):
@@ -430,7 +443,7 @@ class Script:
             "initial": self.initial,
             "averaged": averaged,
             "model": engine.full_state_dict(self.model),
-            "optimizers": [engine.full_state_dict(optimizer)["state"] for optimizer in self.optimizers],
+            "optimizers": [without_idle_velocity(engine.full_state_dict(each)["state"]) for each in self.optimizers],
             "log": self.log,
         }
         return tree_map_only(torch.Tensor, torch.Tensor.cpu, state)
