@@ -6,9 +6,9 @@ import os
 import random
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -64,6 +64,9 @@ def make_deterministic(device: torch.device) -> None:
 class Generators:
     """The global generators of this worker, its accelerators' included, and the run's seed."""
 
+    _latest: ClassVar["Generators | None"] = None
+    """The one that last seeded them. An iterator of any other, which Python may free at any moment, must not."""
+
     def __init__(self, seed: int, devices: Sequence[torch.device]) -> None:
         self.seed = seed
         self._devices = [device for device in devices if device.type != "cpu"]
@@ -82,7 +85,8 @@ class Generators:
                 "all the same one. Their draws differ anyway, since each micro-batch has its own seed"
             )
         seed_everything(seeds[0])
-        return cls(seeds[0], workers.devices)
+        Generators._latest = generators = cls(seeds[0], workers.devices)
+        return generators
 
     def move_to(self, purpose: str, *place: int) -> None:
         """Seeds for a place in the training. Whatever an unfinished evaluation meant to put back is now stale."""
@@ -93,6 +97,7 @@ class Generators:
         """Seeds for a place inside a `borrowed` block."""
         seed = seed_at(origin(self.seed, purpose), *place)
         seed_host(seed)
+        Generators._latest = self
         if self._devices:
             module = torch.get_device_module(self._devices[0])
             getattr(module, "manual_seed_all", module.manual_seed)(seed)
@@ -102,14 +107,23 @@ class Generators:
         """Leaves the generators as it found them. Blocks may overlap, as those of two zipped loaders do."""
         if not self._borrowers:
             self._found = self._now()
-        borrower = object()
+        borrower, before = object(), Generators._latest
         self._borrowers.add(borrower)
         try:
             yield
+        except GeneratorExit:
+            if Generators._latest is not self:
+                self._borrowers.clear()
+            raise
         finally:
             if self._borrowers == {borrower}:
                 self._put_back(*self._found)
+                Generators._latest = before
             self._borrowers.discard(borrower)
+
+    def in_finaliser(self) -> AbstractContextManager[None]:
+        """Undoes the block's seeding if another engine has the generators by now."""
+        return nullcontext() if Generators._latest is self else Generators(self.seed, self._devices).borrowed()
 
     def state(self) -> dict[str, Any]:
         """The generators as the training has left them, in plain values."""

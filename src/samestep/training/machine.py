@@ -206,7 +206,8 @@ class StepMachine:
             if self._state.current is current:
                 self._left_early |= current.has_gradients
                 try:
-                    self._end_pass(current)
+                    with self._generators.in_finaliser():
+                        self._end_pass(current)
                 except Exception as error:  # This may be a finaliser, which cannot raise.
                     defer(error)
                 NoteForException(describe_cut(record, step.index))
