@@ -45,7 +45,9 @@ class PutOff:
         self._job: Backward | None = None
         self._draws: list[Tensor] = []  # the state of torch's generators that it would have met
         self._weights: list[Hashable] = []  # and the weights
-        self._coming: list[int] = []  # the gradients that it will compute, even if they count for nothing
+        self._coming: list[
+            int
+        ] = []  # from `foresee`: the gradients that it will compute, even if they count for nothing
         self._orders: dict[Hashable, list[int]] = {}  # for each graph that has been seen, that of its gradients
 
     def keep(self, job: Backward) -> None:
@@ -53,7 +55,7 @@ class PutOff:
         self._pipeline.show(index for index, each in enumerate(self._sharding.parameters) if each.requires_grad)
 
     def forget(self) -> None:
-        self._job, self._coming = None, []
+        self._job = None
 
     def run(self) -> None:
         """Runs it in the ordinary way."""

@@ -75,9 +75,9 @@ class Prepared:
     def settings(self, read_devices: bool) -> dict[str, str]:
         """All that must be alike on the workers for its next update to be, by a name for the user."""
         # A foreign optimizer that sees a part of the parameters may note statistics of that part in its groups.
-        if not self.driven.works_by_tensor and self._has_owners():
-            return self._options(_OF_ANY_OPTIMIZER, read_devices) | self._beside_groups(read_devices)
-        return self._options(self._keys(), read_devices) | self._beside_groups(read_devices)
+        keeps_notes = not self.driven.works_by_tensor and self._has_owners()
+        keys = _OF_ANY_OPTIMIZER if keeps_notes else self._keys()
+        return self._options(keys, read_devices) | self._beside_groups(read_devices)
 
     def hyperparameters(self) -> dict[str, str]:
         """The settings that decide what an update is, and not how it is computed. It waits for no device."""
