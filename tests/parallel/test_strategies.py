@@ -157,28 +157,47 @@ def optimize_a_layer_late(moment, as_group, engine=None, kwargs=None):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 3000), nn.Tanh(), nn.Linear(3000, 1))  # Wide enough to be cut by rows.
     loader, adopt = DataLoader(runs.points(16), 4), engine.prepare_optimizer if engine else lambda each: each
+    backward = engine.backward if engine else torch.Tensor.backward
     if engine is not None:
         engine.prepare_model(model, strategy_kwargs=kwargs)
         loader = engine.steps(engine.prepare_data_loader(loader, micro_batch_size=2), progress=False)
-    optimizers, norms = [adopt(runs.sgd(model[2].parameters()))], []
-    for index, step in enumerate(loader):
-        passes = 2 if index < 2 or moment == "between passes" else 1
-        for number in range(passes + 1):
-            if index == 2 and number == {"before": 0, "between passes": 1, "after": passes}[moment]:
-                if as_group:
-                    optimizers[0].add_param_group({"params": model[0].parameters()})
-                else:
-                    optimizers.append(adopt(runs.sgd(model[0].parameters())))
-            for x, y in [] if number == passes else step if engine else [step]:
-                loss = F.mse_loss(model(x), y)
-                engine.backward(loss) if engine else loss.backward()
-        if engine is None:
-            norms.append(nn.utils.clip_grad_norm_(model[2 * (index < 2) :].parameters(), 0.1).item())
-            [each.step() for each in optimizers], model.zero_grad()
-            continue
-        if index < 2:
+    optimizers = [adopt(runs.sgd(model[2].parameters()))]
+
+    def one_pass(step):
+        for x, y in step if engine else [step]:
+            backward(F.mse_loss(model(x), y))
+
+    def add_layer(step):
+        if as_group:
+            optimizers[0].add_param_group({"params": model[0].parameters()})
+        else:
+            optimizers.append(adopt(runs.sgd(model[0].parameters())))
+
+    def unscale(step):
+        if engine is not None:
             engine.unscale(*optimizers)  # So the layer's gradients are expected, and are reduced early.
-        norms.append(engine.step(*optimizers, clip_norm=0.1).grad_norm)
+
+    def update():
+        if engine is not None:
+            return engine.step(*optimizers, clip_norm=0.1).grad_norm
+        trained = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+        norm = nn.utils.clip_grad_norm_(trained, 0.1).item()
+        for optimizer in optimizers:
+            optimizer.step()
+        model.zero_grad()
+        return norm
+
+    early = [one_pass, one_pass, unscale]
+    adding, last = {
+        "before": ([add_layer, one_pass], [one_pass]),
+        "between passes": ([one_pass, add_layer, one_pass], [one_pass, one_pass]),
+        "after": ([one_pass, add_layer], [one_pass]),
+    }[moment]
+    norms = []
+    for step, actions in zip(loader, [early, early, adding, last], strict=True):
+        for action in actions:
+            action(step)
+        norms.append(update())
     return torch.tensor(norms), dict(model.state_dict())
 
 
